@@ -1,0 +1,1 @@
+//! ebbtide's collectives and allocator for candle.

@@ -1,0 +1,1 @@
+//! Clocks, placement and page policy of the ebbtide GPU memory runtime.

@@ -1,0 +1,1 @@
+//! The C interface of ebbtide, and the PyTorch plug-in built on it.

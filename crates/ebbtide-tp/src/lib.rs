@@ -1,0 +1,1 @@
+//! Tensor-parallel workloads and the collective modes that ebbtide compares.

@@ -1,0 +1,1 @@
+//! Memory snapshots for ebbtide and PyTorch: reading, writing, replay, diagnosis and reports.

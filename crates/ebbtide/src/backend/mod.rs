@@ -1,0 +1,115 @@
+//! What the runtime needs from a device.
+//!
+//! A backend only carries out orders: it knows nothing of blocks, clocks or pools, so one
+//! allocator serves all three. Every method may be called from any thread, with no lock of the
+//! allocator's held, and reports trouble as an error, never a panic.
+
+pub(crate) mod cuda;
+pub(crate) mod host;
+pub(crate) mod sim;
+
+mod link;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use ebbtide_core::{AccessKind, PageHandle};
+pub(crate) use link::{Call, Link, Operation};
+
+use crate::{CommId, Device, Result};
+
+/// The backend's own name for a stream. Values may be reused after a stream is destroyed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct RawStream(pub u64);
+
+/// The backend's own name for an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawEvent(pub u64);
+
+/// The backend's own name for an instantiated graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawGraph(pub u64);
+
+/// Something a backend hands out or keeps alive, whose drop is all that matters.
+pub(crate) type Opaque = Box<dyn Any + Send + Sync>;
+
+pub(crate) trait Backend: Any + Send + Sync {
+    fn device(&self) -> &Device;
+
+    /// Bytes that no process has taken.
+    fn free_bytes(&self) -> Result<u64>;
+
+    /// Reserves addresses aligned to the device's granularity.
+    fn reserve_addresses(&self, bytes: u64) -> Result<u64>;
+    fn free_addresses(&self, address: u64, bytes: u64) -> Result<()>;
+
+    /// Makes physical memory, or `None` if the device is full. NCCL can register an
+    /// `exportable` page.
+    fn create_page(&self, bytes: u64, exportable: bool) -> Result<Option<PageHandle>>;
+    /// The memory returns to the device once its last mapping has gone too.
+    fn release_page(&self, page: PageHandle) -> Result<()>;
+    /// Maps a whole page. A page may be mapped at several addresses at once.
+    fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()>;
+    /// Makes a run of adjacent mappings usable.
+    fn grant_access(&self, address: u64, bytes: u64) -> Result<()>;
+    /// Removes exactly one mapping. It does not wait for work in flight.
+    fn unmap(&self, address: u64, bytes: u64) -> Result<()>;
+
+    /// An `urgent` stream's kernels are scheduled ahead of others'.
+    fn create_stream(&self, urgent: bool) -> Result<RawStream>;
+    /// Does not block. Also ends the backend's hold on a stream of the application's.
+    fn destroy_stream(&self, stream: RawStream);
+
+    fn create_event(&self) -> Result<RawEvent>;
+    fn destroy_event(&self, event: RawEvent);
+    /// Recording again replaces the earlier record, but not for waits already queued.
+    fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Queues a device-side wait for the event's present record.
+    fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// Whether the event has finished, waiting at most `patience`. Zero only asks. Legal while
+    /// any other stream is capturing.
+    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool>;
+
+    /// Told of work that the application is about to queue itself. The methods below and
+    /// [`Link::submit`] are not announced this way.
+    fn announce(&self, _stream: RawStream, _address: u64, _bytes: u64, _kind: AccessKind) {}
+
+    /// Queues `count` repeats of `pattern`, which is 1, 2, 4 or 8 bytes long.
+    fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()>;
+    fn copy(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
+    /// Queues a copy of `from`, which is not read after the call returns. Waits, at most
+    /// `patience`, only if staging memory runs out. Never called during a capture.
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()>;
+    /// Copies after the stream's earlier work, and waits at most `patience` for that. `to` is
+    /// not written after the call returns. Never called during a capture.
+    fn download(&self, stream: RawStream, from: u64, to: &mut [u8], patience: Duration)
+    -> Result<()>;
+
+    /// Copies memory that no stream is using into pinned host memory, and waits for the copy.
+    fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque>;
+    /// Copies back what [`Backend::offload`] saved, and waits for the copy.
+    fn restore(&self, address: u64, saved: &Opaque, patience: Duration) -> Result<()>;
+
+    /// Stops the stream at this point until the result is dropped.
+    fn hold(&self, stream: RawStream) -> Result<Opaque>;
+
+    /// From here on the stream's work is recorded, not run. The runtime records and awaits no
+    /// event on a capturing stream.
+    fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    /// Ends the capture even when it returns an error.
+    fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+    fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+    /// Does not block; launches already queued still run.
+    fn destroy_graph(&self, graph: RawGraph);
+    /// The process-wide id of the capture that the stream is in, whoever began it. Cheap.
+    fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+    /// Keeps `token` until the graph being captured on `stream`, its instances and their
+    /// launches are all gone. Dropping the token makes no device call.
+    fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()>;
+
+    fn new_comm_id(&self) -> Result<CommId>;
+    /// Waits for every rank, but returns [`crate::Error::Timeout`] after `patience`.
+    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration)
+    -> Result<Arc<dyn Link>>;
+}

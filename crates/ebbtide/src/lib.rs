@@ -1,0 +1,1 @@
+//! A stream-ordered GPU allocator and NCCL collectives that share one lifetime tracker.

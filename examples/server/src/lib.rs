@@ -1,0 +1,1 @@
+//! A tensor-parallel Llama server on candle and ebbtide.

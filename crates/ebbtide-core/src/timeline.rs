@@ -1,0 +1,388 @@
+//! Which stream is ordered after which, and what the host has seen finish.
+//!
+//! Device calls happen between two calls here, with no lock held, so knowledge is only ever
+//! claimed on the safe side of one. A fence takes its number and its clock *before* its event is
+//! recorded, and covers at least that. A clock is merged only *after* the wait has been queued.
+
+use std::collections::VecDeque;
+
+use crate::clock::{Clock, Stamp, StreamId};
+
+/// A claim on a fence's event, which is not recorded again until the claim is handed back.
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket {
+    slot: usize,
+    /// The work that the fence covers.
+    pub stamp: Stamp,
+    /// The backend's event.
+    pub event: u64,
+}
+
+struct EventSlot {
+    event: u64,
+    /// Tickets, plus one while the fence is listed on its stream.
+    claims: u32,
+    clock: Clock,
+}
+
+#[derive(Default)]
+struct Line {
+    /// The number of the next fence. It keeps counting when the index is reused.
+    epoch: u64,
+    clock: Clock,
+    /// Epoch and event slot of the fences that the host has not seen finish, oldest first.
+    fences: VecDeque<(u64, usize)>,
+    /// Epochs of the sends and receives that the host has not seen finish.
+    point_to_point: VecDeque<u64>,
+    capturing: bool,
+    vacant: bool,
+    serial: u64,
+    name: String,
+}
+
+/// The clocks of all streams and of the host, and the pool of events behind their fences.
+#[derive(Default)]
+pub struct Timeline {
+    lines: Vec<Line>,
+    host: Clock,
+    slots: Vec<EventSlot>,
+    spare: Vec<usize>,
+    streams_made: u64,
+    fences_made: u64,
+}
+
+impl Timeline {
+    /// Adds a stream that is ordered after nothing.
+    pub fn add_stream(&mut self) -> StreamId {
+        let index = self
+            .lines
+            .iter()
+            .position(|line| line.vacant)
+            .unwrap_or_else(|| {
+                self.lines.push(Line::default());
+                self.lines.len() - 1
+            });
+        self.streams_made += 1;
+        self.lines[index] = Line {
+            epoch: self.lines[index].epoch + 1,
+            serial: self.streams_made,
+            ..Line::default()
+        };
+        StreamId(index as u32)
+    }
+
+    /// Frees the index of a stream whose work the host has all seen finish.
+    pub fn remove_stream(&mut self, stream: StreamId) {
+        self.host.advance(self.now(stream));
+        self.retire_fences();
+        self.lines[stream.index()].vacant = true;
+    }
+
+    /// The streams in use.
+    pub fn streams(&self) -> impl Iterator<Item = StreamId> + '_ {
+        (0..)
+            .map(StreamId)
+            .zip(&self.lines)
+            .filter(|(_, line)| !line.vacant)
+            .map(|(id, _)| id)
+    }
+
+    /// A number that no other stream has had.
+    pub fn serial(&self, stream: StreamId) -> u64 {
+        self.lines[stream.index()].serial
+    }
+
+    /// The stream's name in snapshots.
+    pub fn name(&self, stream: StreamId) -> &str {
+        &self.lines[stream.index()].name
+    }
+
+    /// Names the stream in snapshots.
+    pub fn set_name(&mut self, stream: StreamId, name: &str) {
+        name.clone_into(&mut self.lines[stream.index()].name);
+    }
+
+    /// Says whether the stream is capturing, during which it cannot take a fence.
+    pub fn set_capturing(&mut self, stream: StreamId, capturing: bool) {
+        self.lines[stream.index()].capturing = capturing;
+    }
+
+    /// Whether the stream was last known to be capturing.
+    pub fn is_capturing(&self, stream: StreamId) -> bool {
+        self.lines[stream.index()].capturing
+    }
+
+    /// Everything that the stream has been given so far.
+    #[inline]
+    pub fn now(&self, stream: StreamId) -> Stamp {
+        Stamp {
+            stream,
+            epoch: self.lines[stream.index()].epoch,
+        }
+    }
+
+    /// Whether the host has seen the work finish.
+    #[inline]
+    pub fn seen(&self, stamp: Stamp) -> bool {
+        self.host.covers(stamp)
+    }
+
+    /// Whether the stream's clock, leaving the host's aside, covers the work.
+    #[inline]
+    pub fn follows(&self, stream: StreamId, stamp: Stamp) -> bool {
+        stamp.stream == stream || self.lines[stream.index()].clock.covers(stamp)
+    }
+
+    /// Whether work queued on `stream` from now on comes after `stamp`. With no stream: whether
+    /// that holds on every stream.
+    #[inline]
+    pub fn ordered(&self, stream: Option<StreamId>, stamp: Stamp) -> bool {
+        stream.is_some_and(|stream| self.follows(stream, stamp)) || self.seen(stamp)
+    }
+
+    /// Notes that the stream's latest work is a send or a receive.
+    pub fn note_point_to_point(&mut self, stream: StreamId) {
+        let line = &mut self.lines[stream.index()];
+        line.point_to_point.push_back(line.epoch);
+    }
+
+    /// Whether the allocator may make `stream` wait for `stamp` on its own account. It may not if
+    /// that adds a wait for a send or receive, whose peer could be waiting for this very stream.
+    pub fn may_insert_wait(&self, stream: StreamId, stamp: Stamp) -> bool {
+        let line = &self.lines[stamp.stream.index()];
+        let (epoch, clock) = match self.first_fence_covering(stamp) {
+            Some((epoch, slot)) => (epoch, &self.slots[slot].clock),
+            None if line.capturing => return false,
+            None => (line.epoch, &line.clock),
+        };
+        self.streams().all(|other| {
+            let reach = if other == stamp.stream {
+                epoch
+            } else {
+                clock.get(other)
+            };
+            let transfers = &self.lines[other.index()].point_to_point;
+            let reached = transfers.partition_point(|&epoch| epoch <= reach);
+            reached == 0
+                || self.follows(
+                    stream,
+                    Stamp {
+                        stream: other,
+                        epoch: transfers[reached - 1],
+                    },
+                )
+        })
+    }
+
+    /// Adds a new event to the pool.
+    pub fn add_event(&mut self, event: u64) {
+        self.spare.push(self.slots.len());
+        self.slots.push(EventSlot {
+            event,
+            claims: 0,
+            clock: Clock::default(),
+        });
+    }
+
+    /// Every event that the pool was given.
+    pub fn events(&self) -> impl ExactSizeIterator<Item = u64> + '_ {
+        self.slots.iter().map(|slot| slot.event)
+    }
+
+    pub(crate) fn fences_made(&self) -> u64 {
+        self.fences_made
+    }
+
+    /// Starts a fence, or returns `None` if the pool has no event. The caller records the event,
+    /// then calls [`Timeline::recorded`].
+    pub fn begin_fence(&mut self, stream: StreamId) -> Option<Ticket> {
+        let index = self.spare.pop()?;
+        let stamp = self.now(stream);
+        let (line, slot) = (&mut self.lines[stream.index()], &mut self.slots[index]);
+        line.epoch += 1;
+        slot.claims = 1;
+        slot.clock.clear();
+        slot.clock.merge(&line.clock);
+        slot.clock.advance(stamp);
+        Some(Ticket {
+            slot: index,
+            stamp,
+            event: slot.event,
+        })
+    }
+
+    /// Lists a fence whose event has been recorded.
+    pub fn recorded(&mut self, ticket: &Ticket) {
+        self.fences_made += 1;
+        if self.seen(ticket.stamp) {
+            return;
+        }
+        self.slots[ticket.slot].claims += 1;
+        // Threads that fence one stream can arrive here out of order.
+        let fences = &mut self.lines[ticket.stamp.stream.index()].fences;
+        let place = fences.partition_point(|&(epoch, _)| epoch < ticket.stamp.epoch);
+        fences.insert(place, (ticket.stamp.epoch, ticket.slot));
+    }
+
+    /// The earliest listed fence that covers the work.
+    pub fn claim(&mut self, stamp: Stamp) -> Option<Ticket> {
+        let (epoch, slot) = self.first_fence_covering(stamp)?;
+        self.slots[slot].claims += 1;
+        Some(Ticket {
+            slot,
+            stamp: Stamp { epoch, ..stamp },
+            event: self.slots[slot].event,
+        })
+    }
+
+    /// The stream's oldest fence that the host has not seen finish.
+    pub fn claim_oldest(&mut self, stream: StreamId) -> Option<Ticket> {
+        self.claim(Stamp { stream, epoch: 0 })
+    }
+
+    /// The stream's newest fence that the host has not seen finish.
+    pub fn claim_newest(&mut self, stream: StreamId) -> Option<Ticket> {
+        let &(epoch, _) = self.lines[stream.index()].fences.back()?;
+        self.claim(Stamp { stream, epoch })
+    }
+
+    /// Whether the work has been seen or has a fence after it.
+    pub fn is_fenced(&self, stamp: Stamp) -> bool {
+        self.seen(stamp) || self.first_fence_covering(stamp).is_some()
+    }
+
+    /// `stream` has been given a wait for the ticket's event.
+    pub fn waited(&mut self, stream: StreamId, ticket: Ticket) {
+        self.lines[stream.index()]
+            .clock
+            .merge(&self.slots[ticket.slot].clock);
+        self.hand_back(ticket);
+    }
+
+    /// The host has seen the ticket's event finish.
+    pub fn observed(&mut self, ticket: Ticket) {
+        self.host.merge(&self.slots[ticket.slot].clock);
+        self.hand_back(ticket);
+        self.retire_fences();
+    }
+
+    /// Ends a claim from which nothing was learnt.
+    pub fn hand_back(&mut self, ticket: Ticket) {
+        Self::unclaim(&mut self.slots, &mut self.spare, ticket.slot);
+    }
+
+    fn first_fence_covering(&self, stamp: Stamp) -> Option<(u64, usize)> {
+        let fences = &self.lines[stamp.stream.index()].fences;
+        fences
+            .get(fences.partition_point(|&(epoch, _)| epoch < stamp.epoch))
+            .copied()
+    }
+
+    fn retire_fences(&mut self) {
+        for (line, seen) in self.lines.iter_mut().zip(self.host.stamps()) {
+            while let Some(&(_, slot)) = line.fences.front().filter(|fence| fence.0 <= seen.epoch) {
+                line.fences.pop_front();
+                Self::unclaim(&mut self.slots, &mut self.spare, slot);
+            }
+            while line
+                .point_to_point
+                .front()
+                .is_some_and(|&epoch| epoch <= seen.epoch)
+            {
+                line.point_to_point.pop_front();
+            }
+        }
+    }
+
+    fn unclaim(slots: &mut [EventSlot], spare: &mut Vec<usize>, slot: usize) {
+        slots[slot].claims -= 1;
+        if slots[slot].claims == 0 {
+            spare.push(slot);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_streams<const N: usize>() -> (Timeline, [StreamId; N]) {
+        let mut timeline = Timeline::default();
+        (0..8).for_each(|event| timeline.add_event(event));
+        let streams = std::array::from_fn(|_| timeline.add_stream());
+        (timeline, streams)
+    }
+
+    fn fence(timeline: &mut Timeline, stream: StreamId) -> Ticket {
+        let ticket = timeline.begin_fence(stream).unwrap();
+        timeline.recorded(&ticket);
+        ticket
+    }
+
+    fn wait_for(timeline: &mut Timeline, stream: StreamId, other: StreamId) {
+        let ticket = fence(timeline, other);
+        timeline.waited(stream, ticket);
+    }
+
+    #[test]
+    fn order_is_transitive_and_stops_at_the_fence() {
+        let (mut timeline, [a, b, c]) = with_streams();
+        let before = timeline.now(a);
+        wait_for(&mut timeline, b, a);
+        wait_for(&mut timeline, c, b);
+        assert!(timeline.ordered(Some(c), before));
+        assert!(!timeline.ordered(Some(c), timeline.now(a)));
+        assert!(!timeline.ordered(None, before));
+    }
+
+    #[test]
+    fn a_fence_does_not_cover_a_wait_queued_while_it_was_being_recorded() {
+        let (mut timeline, [a, b, c]) = with_streams();
+        let work = timeline.now(a);
+        let ticket = timeline.begin_fence(b).unwrap();
+        wait_for(&mut timeline, b, a);
+        timeline.recorded(&ticket);
+        timeline.waited(c, ticket);
+        assert!(!timeline.ordered(Some(c), work));
+    }
+
+    #[test]
+    fn a_claimed_event_is_not_recorded_again() {
+        let mut timeline = Timeline::default();
+        timeline.add_event(7);
+        let a = timeline.add_stream();
+        let ticket = fence(&mut timeline, a);
+        let claim = timeline.claim(ticket.stamp).unwrap();
+        timeline.observed(ticket);
+        assert!(timeline.begin_fence(a).is_none());
+        timeline.hand_back(claim);
+        assert!(timeline.begin_fence(a).is_some());
+    }
+
+    #[test]
+    fn a_reused_index_inherits_no_order() {
+        let (mut timeline, [a, b]) = with_streams();
+        let work = timeline.now(a);
+        wait_for(&mut timeline, b, a);
+        wait_for(&mut timeline, a, b);
+        timeline.remove_stream(b);
+        let successor = timeline.add_stream();
+        assert_eq!(successor, b);
+        assert!(!timeline.ordered(Some(successor), work));
+        assert!(!timeline.ordered(Some(a), timeline.now(successor)));
+    }
+
+    #[test]
+    fn no_wait_is_inserted_behind_a_receive_even_indirectly() {
+        let (mut timeline, [a, b, comm]) = with_streams();
+        timeline.note_point_to_point(comm);
+        let receive = timeline.now(comm);
+        wait_for(&mut timeline, b, comm);
+        assert!(!timeline.may_insert_wait(a, receive));
+        assert!(!timeline.may_insert_wait(a, timeline.now(b)));
+        let ticket = timeline.claim(receive).unwrap();
+        timeline.observed(ticket);
+        assert!(timeline.may_insert_wait(a, timeline.now(b)));
+    }
+}

@@ -8,7 +8,9 @@ pub(crate) mod cuda;
 pub(crate) mod host;
 pub(crate) mod sim;
 
+mod handles;
 mod link;
+mod monitor;
 
 use std::any::Any;
 use std::sync::Arc;

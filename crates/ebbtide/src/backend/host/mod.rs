@@ -1,0 +1,304 @@
+//! The host as a device: real bytes, real threads, and therefore real races.
+//!
+//! Work on a stream reaches memory through raw addresses. That is sound because the runtime
+//! keeps a range mapped until the host has seen its last use finish, and orders conflicting
+//! uses; the safety comments below call this the runtime's promise.
+
+mod collectives;
+mod link;
+mod memory;
+mod reduce;
+mod threads;
+mod transport;
+mod worker;
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+pub(crate) use link::link_over;
+pub use transport::Transport;
+
+use self::memory::{GRANULARITY, Memory, Span};
+use self::threads::Threads;
+use self::worker::{Mark, Recording, Worker};
+use super::handles::Handles;
+use super::monitor::{Monitor, lock};
+use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use crate::{BackendKind, CommId, Device, Error, Result};
+
+/// Uploads wait while this much is queued already.
+const STAGING_BYTES: usize = 1 << 30;
+
+pub(crate) struct HostBackend {
+    device: Device,
+    memory: Mutex<Memory>,
+    events: Mutex<Handles<Option<Mark>>>,
+    graphs: Mutex<Handles<Arc<Recording>>>,
+    staged_bytes: Arc<Monitor<usize>>,
+}
+
+/// An upload's copy of its source, counted while it lives.
+struct Staged {
+    data: Vec<u8>,
+    total: Arc<Monitor<usize>>,
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        self.total.update(|total| *total -= self.data.len());
+    }
+}
+
+fn unknown(kind: &str, handle: u64) -> Error {
+    Error::InvalidArgument(format!("no host {kind} {handle}"))
+}
+
+/// Doubles what is filled, which is fast even in a build that is not optimised.
+fn repeat(pattern: &[u8], into: &mut [u8]) {
+    let mut filled = pattern.len().min(into.len());
+    into[..filled].copy_from_slice(&pattern[..filled]);
+    while filled < into.len() {
+        let bytes = filled.min(into.len() - filled).min(64 << 10);
+        into.copy_within(..bytes, filled);
+        filled += bytes;
+    }
+}
+
+impl HostBackend {
+    pub fn open() -> Result<Self> {
+        let total_bytes = memory::physical_bytes()?;
+        Ok(Self {
+            device: Device {
+                backend: BackendKind::Host,
+                name: "host memory".into(),
+                ordinal: 0,
+                total_bytes,
+                granularity: GRANULARITY,
+            },
+            memory: Mutex::new(Memory::new(total_bytes)?),
+            events: Mutex::default(),
+            graphs: Mutex::default(),
+            staged_bytes: Arc::default(),
+        })
+    }
+
+    /// Runs `kernel` on the stream's thread. If it panics, so that its output is not to be
+    /// trusted, every later event of the stream reports an error.
+    pub fn enqueue(&self, stream: RawStream, kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
+        Worker::of(stream)?.submit_fn(move || kernel());
+        Ok(())
+    }
+
+    fn mark_of(&self, event: RawEvent) -> Result<Option<Mark>> {
+        let mark = lock(&self.events).get(event.0).cloned();
+        mark.ok_or_else(|| unknown("event", event.0))
+    }
+}
+
+impl Backend for HostBackend {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Counts this backend's pages alone, because the kernel backs a page only once it is used.
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(lock(&self.memory).free_bytes())
+    }
+
+    fn reserve_addresses(&self, bytes: u64) -> Result<u64> {
+        lock(&self.memory).reserve(bytes)
+    }
+
+    fn free_addresses(&self, address: u64, bytes: u64) -> Result<()> {
+        lock(&self.memory).unreserve(address, bytes)
+    }
+
+    fn create_page(&self, bytes: u64, _exportable: bool) -> Result<Option<PageHandle>> {
+        lock(&self.memory).create_page(bytes)
+    }
+
+    fn release_page(&self, page: PageHandle) -> Result<()> {
+        lock(&self.memory).let_go(page)
+    }
+
+    fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()> {
+        lock(&self.memory).map(address, bytes, page)
+    }
+
+    fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
+        lock(&self.memory).grant_access(address, bytes)
+    }
+
+    fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
+        lock(&self.memory).unmap(address, bytes)
+    }
+
+    fn create_stream(&self, _urgent: bool) -> Result<RawStream> {
+        Worker::start()
+    }
+
+    fn destroy_stream(&self, stream: RawStream) {
+        Worker::stop(stream);
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        Ok(RawEvent(lock(&self.events).insert(None)))
+    }
+
+    fn destroy_event(&self, event: RawEvent) {
+        lock(&self.events).remove(event.0);
+    }
+
+    fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        let mark = Worker::of(stream)?.mark()?;
+        let mut events = lock(&self.events);
+        *events
+            .get_mut(event.0)
+            .ok_or_else(|| unknown("event", event.0))? = Some(mark);
+        Ok(())
+    }
+
+    fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        let Some(mark) = self.mark_of(event)? else {
+            return Ok(());
+        };
+        let wait = move || {
+            while !mark.reached(Duration::from_secs(3600))? {}
+            Ok(())
+        };
+        Worker::of(stream)?.submit_once("a wait for an event", Box::new(wait))
+    }
+
+    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
+        self.mark_of(event)?
+            .map_or(Ok(true), |mark| mark.reached(patience))
+    }
+
+    fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
+        let span = Span::new(address, count * pattern.len() as u64);
+        let pattern = Arc::<[u8]>::from(pattern);
+        // SAFETY: the runtime's promise.
+        Worker::of(stream)?.submit_fn(move || repeat(&pattern, unsafe { span.get_mut() }));
+        Ok(())
+    }
+
+    fn copy(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the runtime's promise.
+        Worker::of(stream)?.submit_fn(move || unsafe { Span::new(from, bytes).copy_to(to) });
+        Ok(())
+    }
+
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()> {
+        let has_room = |staged: &usize| *staged < STAGING_BYTES;
+        let mut total = self.staged_bytes.wait_for(patience, has_room);
+        if !has_room(&total) {
+            return Err(Error::Timeout {
+                what: "an earlier upload",
+                after: patience,
+            });
+        }
+        *total += from.len();
+        drop(total);
+        let staged = Staged {
+            data: from.to_vec(),
+            total: Arc::clone(&self.staged_bytes),
+        };
+        let copy = move || {
+            let span = Span::new(to, staged.data.len() as u64);
+            // SAFETY: the runtime's promise.
+            unsafe { span.get_mut() }.copy_from_slice(&staged.data);
+            Ok(())
+        };
+        Worker::of(stream)?.submit_once("an upload", Box::new(copy))
+    }
+
+    fn download(
+        &self,
+        stream: RawStream,
+        from: u64,
+        to: &mut [u8],
+        patience: Duration,
+    ) -> Result<()> {
+        if !Worker::of(stream)?.mark()?.reached(patience)? {
+            return Err(Error::Timeout {
+                what: "a copy to the host",
+                after: patience,
+            });
+        }
+        // SAFETY: earlier writes have finished, and the caller borrows the buffer, so that no
+        // later one can have been queued.
+        to.copy_from_slice(unsafe { Span::new(from, to.len() as u64).get() });
+        Ok(())
+    }
+
+    fn offload(&self, address: u64, bytes: u64, _patience: Duration) -> Result<Opaque> {
+        let mut saved = Vec::<u8>::new();
+        saved
+            .try_reserve_exact(bytes as usize)
+            .map_err(|error| memory::os_error("malloc", error.into()))?;
+        // SAFETY: the range is mapped, and no stream is using it.
+        saved.extend_from_slice(unsafe { Span::new(address, bytes).get() });
+        Ok(Box::new(saved))
+    }
+
+    fn restore(&self, address: u64, saved: &Opaque, _patience: Duration) -> Result<()> {
+        let saved = saved.downcast_ref::<Vec<u8>>();
+        let saved = saved.ok_or_else(|| unknown("offload of address", address))?;
+        // SAFETY: the range is mapped again, and no stream is using it yet.
+        unsafe { Span::new(address, saved.len() as u64).get_mut() }.copy_from_slice(saved);
+        Ok(())
+    }
+
+    fn hold(&self, stream: RawStream) -> Result<Opaque> {
+        let (gate, opened) = mpsc::channel::<()>();
+        let wait = move || {
+            // Nothing is ever sent: this returns when the gate drops.
+            let _ = opened.recv();
+            Ok(())
+        };
+        Worker::of(stream)?.submit_once("a hold", Box::new(wait))?;
+        Ok(Box::new(gate))
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        Worker::of(stream)?.begin_capture()
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let recording = Arc::new(Worker::of(stream)?.end_capture()?);
+        Ok(RawGraph(lock(&self.graphs).insert(recording)))
+    }
+
+    fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        let recording = lock(&self.graphs).get(graph.0).cloned();
+        Worker::of(stream)?.launch(recording.ok_or_else(|| unknown("graph", graph.0))?);
+        Ok(())
+    }
+
+    fn destroy_graph(&self, graph: RawGraph) {
+        // Named, so that what it keeps alive is dropped after the lock.
+        let _recording = lock(&self.graphs).remove(graph.0);
+    }
+
+    fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        Ok(Worker::of(stream)?.capture_id())
+    }
+
+    fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()> {
+        Worker::of(stream)?.tie_to_capture(token)
+    }
+
+    fn new_comm_id(&self) -> Result<CommId> {
+        Ok(threads::new_id())
+    }
+
+    fn join(
+        &self,
+        id: &CommId,
+        rank: usize,
+        world: usize,
+        patience: Duration,
+    ) -> Result<Arc<dyn Link>> {
+        link_over(Arc::new(Threads::join(id, rank, world, patience)?))
+    }
+}

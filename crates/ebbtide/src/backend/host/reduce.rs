@@ -1,0 +1,156 @@
+//! The arithmetic of reductions.
+
+use std::borrow::Cow;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::{DType, Reduce};
+
+trait Reducible: Pod {
+    /// The type that partial results are kept in.
+    type Wide: Copy;
+
+    fn widen(self) -> Self::Wide;
+    fn narrow(wide: Self::Wide) -> Self;
+    fn sum(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn product(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn least(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn greatest(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn share(total: Self::Wide, ranks: usize) -> Self::Wide;
+}
+
+macro_rules! reducible {
+    ($narrow:ty as $wide:ty: $to_narrow:expr, $sum:expr, $product:expr, divide as $quotient:ty) => {
+        impl Reducible for $narrow {
+            type Wide = $wide;
+
+            fn widen(self) -> $wide {
+                self.into()
+            }
+            fn narrow(wide: $wide) -> Self {
+                $to_narrow(wide)
+            }
+            fn sum(a: $wide, b: $wide) -> $wide {
+                $sum(a, b)
+            }
+            fn product(a: $wide, b: $wide) -> $wide {
+                $product(a, b)
+            }
+            fn least(a: $wide, b: $wide) -> $wide {
+                a.min(b)
+            }
+            fn greatest(a: $wide, b: $wide) -> $wide {
+                a.max(b)
+            }
+            fn share(total: $wide, ranks: usize) -> $wide {
+                (total as $quotient / ranks as $quotient) as $wide
+            }
+        }
+    };
+    (integers: $($int:ty),*) => {$(
+        reducible!($int as $int: <$int>::from, <$int>::wrapping_add, <$int>::wrapping_mul, divide as i128);
+    )*};
+    (floats: $($narrow:ty as $wide:ty: $to_narrow:expr),*) => {$(
+        reducible!($narrow as $wide: $to_narrow, std::ops::Add::add, std::ops::Mul::mul, divide as $wide);
+    )*};
+}
+
+reducible!(integers: i8, u8, i32, u32, i64, u64);
+reducible!(floats: f16 as f32: f16::from_f32, bf16 as f32: bf16::from_f32, f32 as f32: f32::from, f64 as f64: f64::from);
+
+/// A message's bytes need not be aligned.
+fn elements<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
+    bytemuck::try_cast_slice(bytes).map_or_else(
+        |_| {
+            let each = bytes.chunks_exact(size_of::<T>());
+            each.map(bytemuck::pod_read_unaligned::<T>).collect()
+        },
+        Cow::Borrowed,
+    )
+}
+
+fn fold<T: Reducible>(
+    parts: &[Vec<u8>],
+    combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+) -> Vec<T::Wide> {
+    let mut totals: Vec<_> = elements::<T>(&parts[0]).iter().map(|x| x.widen()).collect();
+    for part in &parts[1..] {
+        for (total, x) in totals.iter_mut().zip(elements::<T>(part).iter()) {
+            *total = combine(*total, x.widen());
+        }
+    }
+    totals
+}
+
+fn reduce_as<T: Reducible>(how: Reduce, parts: &[Vec<u8>], out: &mut [u8]) {
+    let mut totals = match how {
+        Reduce::Sum | Reduce::Average => fold::<T>(parts, T::sum),
+        Reduce::Product => fold::<T>(parts, T::product),
+        Reduce::Min => fold::<T>(parts, T::least),
+        Reduce::Max => fold::<T>(parts, T::greatest),
+    };
+    if how == Reduce::Average {
+        for total in &mut totals {
+            *total = T::share(*total, parts.len());
+        }
+    }
+    let result: Vec<T> = totals.into_iter().map(T::narrow).collect();
+    out.copy_from_slice(bytemuck::cast_slice(&result));
+}
+
+/// Combines one part from each rank, in rank order. Each is as long as `out`.
+pub(super) fn reduce(dtype: DType, how: Reduce, parts: &[Vec<u8>], out: &mut [u8]) {
+    let typed = match dtype {
+        DType::I8 => reduce_as::<i8>,
+        DType::U8 => reduce_as::<u8>,
+        DType::I32 => reduce_as::<i32>,
+        DType::U32 => reduce_as::<u32>,
+        DType::I64 => reduce_as::<i64>,
+        DType::U64 => reduce_as::<u64>,
+        DType::F16 => reduce_as::<f16>,
+        DType::BF16 => reduce_as::<bf16>,
+        DType::F32 => reduce_as::<f32>,
+        DType::F64 => reduce_as::<f64>,
+    };
+    typed(how, parts, out);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Element;
+
+    fn one<T: Element>(how: Reduce, values: &[T]) -> T {
+        let parts: Vec<_> = values
+            .iter()
+            .map(|x| bytemuck::bytes_of(x).to_vec())
+            .collect();
+        let mut out = T::zeroed();
+        reduce(T::DTYPE, how, &parts, bytemuck::bytes_of_mut(&mut out));
+        out
+    }
+
+    #[test]
+    fn halves_are_rounded_once() {
+        // In bf16, 256 + 1 is 256.
+        let values = [256.0, 1.0, 1.0].map(bf16::from_f32);
+        assert_eq!(one(Reduce::Sum, &values).to_f32(), 258.0);
+    }
+
+    #[test]
+    fn integers_wrap_and_averages_round_toward_zero() {
+        assert_eq!(one(Reduce::Sum, &[200u8, 100]), 44);
+        assert_eq!(one(Reduce::Product, &[i32::MAX, 2]), -2);
+        assert_eq!(one(Reduce::Average, &[-4i8, -3]), -3);
+        assert_eq!(one(Reduce::Average, &[u64::MAX, 0]), u64::MAX / 2);
+    }
+
+    #[test]
+    fn unaligned_bytes_are_read_correctly() {
+        let words = [0x0403_0201u32, 0x0807_0605];
+        let bytes = &bytemuck::bytes_of(&words)[1..5];
+        let expected = u32::from_ne_bytes(bytes.try_into().unwrap());
+        assert_eq!(*elements::<u32>(bytes), [expected]);
+    }
+}

@@ -1,0 +1,217 @@
+//! A stream: a queue, and a thread that runs it in order.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::memory::os_error;
+use crate::backend::handles::Handles;
+use crate::backend::monitor::{Monitor, lock};
+use crate::backend::{Opaque, RawStream};
+use crate::{Error, Result};
+
+/// Process-wide, because a link over the application's transport belongs to no backend.
+static STREAMS: Mutex<Handles<Arc<Worker>>> = Mutex::new(Handles::new());
+
+pub(super) type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// Makes a job each time it is queued, which for a graph's step is at each launch.
+pub(super) type Step = Box<dyn Fn() -> Job + Send + Sync>;
+
+/// What a capture has recorded, and what it keeps alive.
+#[derive(Default)]
+pub(super) struct Recording {
+    steps: Vec<Step>,
+    tokens: Vec<Opaque>,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    submitted: u64,
+    capture: Option<(u64, Recording)>,
+    closed: bool,
+}
+
+impl Queue {
+    fn push(&mut self, job: Job) {
+        self.jobs.push_back(job);
+        self.submitted += 1;
+    }
+}
+
+#[derive(Default)]
+struct Progress {
+    completed: u64,
+    /// The first job that failed. As on a GPU, every later point of the stream reports it.
+    failure: Option<(u64, Error)>,
+}
+
+#[derive(Default)]
+pub(super) struct Worker {
+    queue: Monitor<Queue>,
+    progress: Monitor<Progress>,
+}
+
+/// The point in a stream after its first `jobs` jobs.
+#[derive(Clone)]
+pub(super) struct Mark {
+    worker: Arc<Worker>,
+    jobs: u64,
+}
+
+impl Mark {
+    pub fn reached(&self, patience: Duration) -> Result<bool> {
+        let is_past = |progress: &Progress| progress.completed >= self.jobs;
+        let progress = self.worker.progress.wait_for(patience, is_past);
+        match &progress.failure {
+            _ if !is_past(&progress) => Ok(false),
+            Some((job, error)) if *job <= self.jobs => Err(error.clone()),
+            _ => Ok(true),
+        }
+    }
+}
+
+fn run_caught(job: Job) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|payload| Err(panicked(payload)))
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied());
+    Error::Driver {
+        call: "a host kernel",
+        code: -1,
+        message: format!("it panicked: {}", text.unwrap_or("no message")),
+    }
+}
+
+fn not_capturing() -> Error {
+    Error::Capture("the stream is not capturing".into())
+}
+
+impl Worker {
+    pub fn start() -> Result<RawStream> {
+        let worker = Arc::new(Self::default());
+        let for_thread = Arc::clone(&worker);
+        std::thread::Builder::new()
+            .name("ebbtide-stream".into())
+            .spawn(move || for_thread.run())
+            .map_err(|error| os_error("pthread_create", error))?;
+        Ok(RawStream(lock(&STREAMS).insert(worker)))
+    }
+
+    /// The thread ends once it has run what is queued.
+    pub fn stop(stream: RawStream) {
+        let worker = lock(&STREAMS).remove(stream.0);
+        if let Some(worker) = worker {
+            drop(worker.queue.update(|queue| {
+                queue.closed = true;
+                queue.capture.take()
+            }));
+        }
+    }
+
+    pub fn of(stream: RawStream) -> Result<Arc<Self>> {
+        let worker = lock(&STREAMS).get(stream.0).cloned();
+        worker.ok_or_else(|| Error::InvalidArgument(format!("no host stream {}", stream.0)))
+    }
+
+    fn next_job(&self) -> Option<Job> {
+        let mut queue = self.queue.wait(|q| q.closed || !q.jobs.is_empty());
+        queue.jobs.pop_front()
+    }
+
+    fn run(&self) {
+        // Jobs after a failure still run, so that peers and other streams are not left waiting.
+        while let Some(job) = self.next_job() {
+            let outcome = run_caught(job);
+            self.progress.update(|progress| {
+                progress.completed += 1;
+                if let Err(error) = outcome {
+                    progress.failure.get_or_insert((progress.completed, error));
+                }
+            });
+        }
+    }
+
+    /// Queues the step, or records it if the stream is capturing.
+    pub fn submit(&self, step: Step) {
+        self.queue.update(|queue| match &mut queue.capture {
+            Some((_, recording)) => recording.steps.push(step),
+            None => queue.push(step()),
+        });
+    }
+
+    pub fn submit_fn(&self, work: impl Fn() + Clone + Send + Sync + 'static) {
+        self.submit(Box::new(move || {
+            let work = work.clone();
+            Box::new(move || {
+                work();
+                Ok(())
+            })
+        }));
+    }
+
+    fn outside_capture<R>(&self, what: &str, then: impl FnOnce(&mut Queue) -> R) -> Result<R> {
+        let mut queue = self.queue.lock();
+        match queue.capture {
+            Some(_) => Err(Error::Capture(format!("{what} cannot be captured"))),
+            None => Ok(then(&mut queue)),
+        }
+    }
+
+    /// Queues a job that a graph could not repeat.
+    pub fn submit_once(&self, what: &str, job: Job) -> Result<()> {
+        self.outside_capture(what, |queue| queue.push(job))?;
+        self.queue.notify();
+        Ok(())
+    }
+
+    pub fn mark(self: Arc<Self>) -> Result<Mark> {
+        let jobs = self.outside_capture("an event", |queue| queue.submitted)?;
+        Ok(Mark { worker: self, jobs })
+    }
+
+    pub fn begin_capture(&self) -> Result<()> {
+        static CAPTURES: AtomicU64 = AtomicU64::new(1);
+        let id = CAPTURES.fetch_add(1, Ordering::Relaxed);
+        self.outside_capture("another capture", |queue| {
+            queue.capture = Some((id, Recording::default()));
+        })
+    }
+
+    pub fn capture_id(&self) -> Option<u64> {
+        self.queue.lock().capture.as_ref().map(|(id, _)| *id)
+    }
+
+    pub fn tie_to_capture(&self, token: Opaque) -> Result<()> {
+        let mut queue = self.queue.lock();
+        let (_, recording) = queue.capture.as_mut().ok_or_else(not_capturing)?;
+        recording.tokens.push(token);
+        Ok(())
+    }
+
+    pub fn end_capture(&self) -> Result<Recording> {
+        let capture = self.queue.lock().capture.take();
+        Ok(capture.ok_or_else(not_capturing)?.1)
+    }
+
+    pub fn launch(&self, graph: Arc<Recording>) {
+        self.submit(Box::new(move || {
+            let jobs: Vec<Job> = graph.steps.iter().map(|step| step()).collect();
+            let graph = Arc::clone(&graph);
+            Box::new(move || {
+                let _alive = graph;
+                let mut outcome = Ok(());
+                for job in jobs {
+                    outcome = outcome.and(run_caught(job));
+                }
+                outcome
+            })
+        }));
+    }
+}

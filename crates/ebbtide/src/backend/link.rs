@@ -72,4 +72,9 @@ pub(crate) trait Link: Send + Sync {
     /// Registers one whole mapped page until the result is dropped, which may come after the
     /// link has closed. Registering a `window` is collective.
     fn register(&self, address: u64, bytes: u64, window: bool) -> Result<Opaque>;
+
+    /// The `ncclComm_t`, if this link has one and has not ended.
+    fn nccl_handle(&self) -> Option<u64> {
+        None
+    }
 }

@@ -1,0 +1,200 @@
+//! Loads each library once, and checks it before cudarc can panic over it.
+//!
+//! cudarc's own probes do not exist when an application links CUDA dynamically, and do not try
+//! `libnccl.so.2`, so this calls the system's loader directly.
+
+mod alias;
+mod catalog;
+mod search;
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use self::catalog::Entry;
+use super::public::Library;
+use crate::{Error, Result};
+
+/// An open library. It is never closed, because cudarc keeps pointers to its functions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Handle(NonNull<c_void>);
+
+// SAFETY: the loader's handles belong to the process, and its functions are thread-safe.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    fn open(name: impl AsRef<OsStr>, flags: c_int) -> Result<Self, String> {
+        let name = CString::new(name.as_ref().as_bytes()).map_err(|error| error.to_string())?;
+        // SAFETY: `name` is a C string, and NVIDIA's libraries may be initialised on any thread.
+        if let Some(handle) = NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) }) {
+            return Ok(Self(handle));
+        }
+        // SAFETY: the message is this thread's own, and is copied before the next loader call.
+        Err(unsafe { text(libc::dlerror()) })
+    }
+
+    /// # Safety
+    ///
+    /// `F` must be the function's true pointer type.
+    pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
+        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+        // SAFETY: the address is not null, and the caller vouches for its type.
+        self.address(name)
+            .map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    pub fn address(self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is open and `name` is a C string.
+        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    }
+
+    /// The file that defines `name`, which may be one that this library depends on.
+    fn file_of(self, name: &CStr) -> Option<PathBuf> {
+        let address = self.address(name)?;
+        // SAFETY: `Dl_info` is plain data, and on success names a library that stays loaded.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(address.as_ptr(), &mut info) != 0 && !info.dli_fname.is_null())
+                .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        }
+    }
+}
+
+/// Copies a C string; null gives an empty one.
+///
+/// # Safety
+///
+/// `pointer` must be null or point to a C string.
+pub(super) unsafe fn text(pointer: *const c_char) -> String {
+    if pointer.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    let borrowed = unsafe { CStr::from_ptr(pointer) };
+    borrowed.to_string_lossy().into_owned()
+}
+
+pub(super) struct Loaded {
+    pub handle: Handle,
+    pub path: PathBuf,
+    pub version: String,
+}
+
+/// A failure is not remembered, so that a later call finds a library loaded in between.
+pub(super) fn load(library: Library) -> Result<&'static Loaded> {
+    static LOADED: [OnceLock<Loaded>; Library::ALL.len()] = [const { OnceLock::new() }; _];
+    static SEARCHING: Mutex<()> = Mutex::new(());
+
+    let slot = &LOADED[library as usize];
+    if let Some(loaded) = slot.get() {
+        return Ok(loaded);
+    }
+    let _searching = SEARCHING.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(loaded) = slot.get() {
+        return Ok(loaded);
+    }
+    let entry = catalog::entry(library);
+    let loaded = find(entry)
+        .and_then(|handle| accept(entry, handle))
+        .map_err(|problem| Error::MissingLibrary {
+            name: entry.files[0].to_owned(),
+            detail: format!("{problem}. {}", entry.remedy),
+        })?;
+    Ok(slot.get_or_init(|| loaded))
+}
+
+fn find(entry: &Entry) -> Result<Handle, String> {
+    let names = || entry.files.iter().chain([&entry.link]);
+    // Two copies of NCCL or cuBLAS in one process do not mix, so the application's comes first.
+    let resident = |name| Handle::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok();
+    if let Some(handle) = names().find_map(resident) {
+        return Ok(handle);
+    }
+
+    let files_in = |folders: Vec<PathBuf>| {
+        folders
+            .into_iter()
+            .flat_map(|folder| names().map(move |name| folder.join(name)))
+            .filter(|file| file.is_file())
+    };
+    // A file that the operator chose must not give way to another in silence.
+    if let Some(chosen) = files_in(search::chosen_folders()).next() {
+        return Handle::open(chosen, libc::RTLD_LAZY);
+    }
+
+    let mut problem = None;
+    let usual = std::iter::once_with(search::usual_folders).flat_map(files_in);
+    for file in names().map(PathBuf::from).chain(usual) {
+        match Handle::open(&file, libc::RTLD_LAZY) {
+            Ok(handle) => return Ok(handle),
+            Err(message) if file.is_absolute() => problem = Some(message),
+            Err(message) => _ = problem.get_or_insert(message),
+        }
+    }
+    Err(problem.unwrap_or_default())
+}
+
+fn accept(entry: &Entry, found: Handle) -> Result<Loaded, String> {
+    let found_at = checked_path(entry, found)?;
+    if let Some(prefix) = entry.companion {
+        load_companion(&found_at, prefix);
+    }
+    let handle = if entry.used_by_cudarc {
+        as_cudarc_sees_it(entry, found, &found_at)?
+    } else {
+        found
+    };
+    let path = checked_path(entry, handle)?;
+    Ok(Loaded {
+        handle,
+        version: (entry.version)(handle).unwrap_or_else(|| "unknown".to_owned()),
+        path: path.canonicalize().unwrap_or(path),
+    })
+}
+
+fn checked_path(entry: &Entry, handle: Handle) -> Result<PathBuf, String> {
+    let path = entry.functions.iter().find_map(|name| handle.file_of(name));
+    let missing = entry.functions.iter().find(|f| handle.address(f).is_none());
+    match (path, missing) {
+        (Some(path), None) => Ok(path),
+        (Some(path), Some(name)) => Err(format!("{} has no function {name:?}", path.display())),
+        (None, _) => Err("the file by that name is some other library".to_owned()),
+    }
+}
+
+/// cudarc asks for the development link first. Make that name lead to the library we found.
+fn as_cudarc_sees_it(entry: &Entry, found: Handle, path: &Path) -> Result<Handle, String> {
+    if let Ok(handle) = Handle::open(entry.link, libc::RTLD_LAZY | libc::RTLD_NOLOAD) {
+        return Ok(handle);
+    }
+    let aliased = alias::load(entry.link, path);
+    match (Handle::open(entry.link, libc::RTLD_LAZY), aliased) {
+        (Ok(handle), _) => Ok(handle),
+        (Err(_), _) if path.file_name().is_some_and(cudarc_tries) => Ok(found),
+        (Err(problem), Ok(())) | (Err(_), Err(problem)) => Err(format!(
+            "{} needs a link named {} on LD_LIBRARY_PATH ({problem})",
+            path.display(),
+            entry.link
+        )),
+    }
+}
+
+fn cudarc_tries(file: &OsStr) -> bool {
+    let built_for = format!(".so.{}", cudarc::driver::sys::CUDA_VERSION / 1000);
+    [".so.1", ".so.12", &built_for]
+        .iter()
+        .any(|ending| file.as_bytes().ends_with(ending.as_bytes()))
+}
+
+/// Loads a neighbour that the library will later ask for by name alone.
+fn load_companion(library: &Path, prefix: &str) {
+    let folder = library.parent().unwrap_or(library);
+    if let Some(file) = search::children(folder, prefix).next() {
+        // Without it the library may still find a copy on the search path, or says that it cannot.
+        _ = Handle::open(file, libc::RTLD_LAZY);
+    }
+}

@@ -1,0 +1,287 @@
+//! The CUDA backend: the driver's virtual memory, streams, events and graphs, and NCCL.
+//!
+//! Each method enters the context and leaves the thread as it was. Those that a capture on
+//! another thread would forbid enter it in relaxed mode.
+
+mod context;
+mod gates;
+mod graphs;
+mod loader;
+mod meter;
+mod nccl;
+mod nvml;
+mod pages;
+mod patience;
+mod pinned;
+pub mod public;
+mod streams;
+mod transfer;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
+
+use self::context::{Context, Entered, driver, during};
+pub(crate) use self::meter::Meter;
+use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use crate::{BackendKind, CommId, Device, Error, Result};
+
+/// Nothing under these locks is left half done by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct CudaBackend {
+    device: Device,
+    pages: pages::Pages,
+    streams: streams::Streams,
+    staging: transfer::Staging,
+    gates: Arc<gates::Gates>,
+    meter: Arc<Meter>,
+    context: Context,
+}
+
+impl CudaBackend {
+    /// Uses the GPU's primary context, as the CUDA runtime, PyTorch and cudarc do. It becomes
+    /// the calling thread's context only if that thread had none.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let count = public::device_count()?;
+        if ordinal >= count {
+            return Err(Error::InvalidArgument(format!(
+                "there is no GPU {ordinal}: this process can see {count}"
+            )));
+        }
+        let _caller = Entered::remember()?;
+        let device = result::device::get(ordinal as i32).map_err(during("cuDeviceGet"))?;
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: both pointers are valid for the call.
+        unsafe { driver!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
+        let context = CudaContext::new(ordinal).map_err(during("cuDevicePrimaryCtxRetain"))?;
+        let backend = Self::from_context(context)?;
+        if active == 0 {
+            // The device is idle, so cudarc's one synchronisation costs nothing now.
+            backend.streams.own()?;
+        }
+        Ok(backend)
+    }
+
+    pub fn from_context(context: Arc<CudaContext>) -> Result<Self> {
+        loader::load(public::Library::Driver)?;
+        let (ordinal, handle) = (context.ordinal(), context.cu_device());
+        let context = Context::new(context);
+        let pages = pages::Pages::new(&context)?;
+        // SAFETY: the context's own device.
+        let total_bytes = unsafe { result::device::total_mem(handle) };
+        Ok(Self {
+            device: Device {
+                backend: BackendKind::Cuda,
+                name: result::device::get_name(handle).map_err(during("cuDeviceGetName"))?,
+                ordinal,
+                total_bytes: total_bytes.map_err(during("cuDeviceTotalMem"))? as u64,
+                granularity: pages.granularity()?,
+            },
+            pages,
+            streams: streams::Streams::new(&context),
+            staging: transfer::Staging::new(&context),
+            gates: gates::Gates::new(&context),
+            meter: Meter::of(&context)?,
+            context,
+        })
+    }
+
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.context.cudarc()
+    }
+
+    pub fn meter(&self) -> &Arc<Meter> {
+        &self.meter
+    }
+
+    pub fn stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
+        self.streams.get(stream)
+    }
+
+    /// Holds the application's stream until a matching [`Backend::destroy_stream`]. The same
+    /// stream always gets the same name.
+    pub fn adopt(&self, stream: Arc<CudaStream>) -> Result<RawStream> {
+        self.streams.adopt(stream)
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be a stream, and stay one until [`Backend::destroy_stream`].
+    pub unsafe fn adopt_raw(&self, stream: sys::CUstream) -> Result<RawStream> {
+        // SAFETY: the caller's promise.
+        unsafe { self.streams.adopt_raw(stream) }
+    }
+}
+
+impl Backend for CudaBackend {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        let _entered = self.context.enter_relaxed()?;
+        meter::free_bytes()
+    }
+
+    fn reserve_addresses(&self, bytes: u64) -> Result<u64> {
+        self.pages.reserve(bytes, self.device.granularity)
+    }
+
+    fn free_addresses(&self, address: u64, bytes: u64) -> Result<()> {
+        self.pages.unreserve(address, bytes)
+    }
+
+    fn create_page(&self, bytes: u64, exportable: bool) -> Result<Option<PageHandle>> {
+        let page = self.pages.create(bytes, exportable)?;
+        Ok(page.inspect(|&page| self.meter.page_created(page, bytes)))
+    }
+
+    fn release_page(&self, page: PageHandle) -> Result<()> {
+        self.meter.page_released(page);
+        self.pages.release(page)
+    }
+
+    fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()> {
+        self.pages.map(address, bytes, page)
+    }
+
+    fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
+        self.pages.grant_access(address, bytes)
+    }
+
+    fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
+        self.pages.unmap(address, bytes)
+    }
+
+    fn create_stream(&self, urgent: bool) -> Result<RawStream> {
+        self.streams.create(urgent)
+    }
+
+    fn destroy_stream(&self, stream: RawStream) {
+        self.streams.release(stream);
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let _entered = self.context.enter_relaxed()?;
+        streams::create_event()
+    }
+
+    fn destroy_event(&self, event: RawEvent) {
+        let _entered = self.context.enter_relaxed();
+        streams::destroy_event(event);
+    }
+
+    fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        let _entered = self.context.enter()?;
+        streams::record(event, stream)
+    }
+
+    fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: both handles are alive.
+        unsafe { driver!(cuStreamWaitEvent(stream.cuda(), event.cuda(), 0)) }
+    }
+
+    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
+        let _entered = self.context.enter_relaxed()?;
+        streams::finished(event, patience)
+    }
+
+    fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        transfer::fill(stream, address, pattern, count)
+    }
+
+    fn copy(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        transfer::copy(stream, from, to, bytes)
+    }
+
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        self.staging.upload(stream, from, to, patience)
+    }
+
+    fn download(
+        &self,
+        stream: RawStream,
+        from: u64,
+        to: &mut [u8],
+        patience: Duration,
+    ) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        self.staging.download(stream, from, to, patience)
+    }
+
+    fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque> {
+        let _entered = self.context.enter_relaxed()?;
+        transfer::offload(
+            &self.context,
+            self.streams.own()?,
+            address,
+            bytes as usize,
+            patience,
+        )
+    }
+
+    fn restore(&self, address: u64, saved: &Opaque, patience: Duration) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        transfer::restore(self.streams.own()?, address, saved, patience)
+    }
+
+    fn hold(&self, stream: RawStream) -> Result<Opaque> {
+        self.gates.hold(stream)
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        let _entered = self.context.enter()?;
+        graphs::begin(stream)
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let _entered = self.context.enter_relaxed()?;
+        graphs::end(stream)
+    }
+
+    fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        let _entered = self.context.enter()?;
+        graphs::launch(graph, stream)
+    }
+
+    fn destroy_graph(&self, graph: RawGraph) {
+        let _entered = self.context.enter_relaxed();
+        graphs::destroy(graph);
+    }
+
+    /// A stream that can capture knows its own context, so this need not enter it.
+    fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        let capture = graphs::capture_of(stream).or_else(|_| {
+            let _entered = self.context.enter()?;
+            graphs::capture_of(stream)
+        })?;
+        Ok(capture.map(|capture| capture.id))
+    }
+
+    fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        graphs::tie(stream, token)
+    }
+
+    fn new_comm_id(&self) -> Result<CommId> {
+        nccl::new_id(&self.context)
+    }
+
+    fn join(
+        &self,
+        id: &CommId,
+        rank: usize,
+        world: usize,
+        patience: Duration,
+    ) -> Result<Arc<dyn Link>> {
+        nccl::NcclLink::join(&self.context, &self.meter, id, rank, world, patience)
+    }
+}

@@ -1,0 +1,135 @@
+//! Virtual memory management: addresses, physical pages and mappings.
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use super::context::{Context, check, driver};
+use crate::backend::PageHandle;
+use crate::{Error, Result};
+
+pub(super) struct Pages {
+    context: Context,
+}
+
+impl Pages {
+    pub fn new(context: &Context) -> Result<Self> {
+        if !context.has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) {
+            let message = "this GPU does not support CUDA's virtual memory management";
+            return Err(Error::Unsupported(message.to_owned()));
+        }
+        Ok(Self {
+            context: context.clone(),
+        })
+    }
+
+    fn location(&self) -> sys::CUmemLocation {
+        let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+        // SAFETY: a location is a kind and a device in every CUDA version. The second field's
+        // name is not stable: it moved into a union in 13.2.
+        unsafe { std::mem::transmute([kind, self.context.cudarc().cu_device()]) }
+    }
+
+    fn properties(&self) -> sys::CUmemAllocationProp {
+        sys::CUmemAllocationProp {
+            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: self.location(),
+            // SAFETY: zero is a valid value of each field, and asks for nothing special.
+            ..unsafe { std::mem::zeroed() }
+        }
+    }
+
+    /// NCCL registers only multiples of the recommended size, itself a multiple of the least.
+    pub fn granularity(&self) -> Result<u64> {
+        let _entered = self.context.enter_relaxed()?;
+        let kind = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
+        let mut bytes = 0;
+        // SAFETY: both pointers are valid for the call.
+        unsafe {
+            driver!(cuMemGetAllocationGranularity(
+                &mut bytes,
+                &self.properties(),
+                kind
+            ))
+        }?;
+        Ok(bytes as u64)
+    }
+
+    pub fn reserve(&self, bytes: u64, alignment: u64) -> Result<u64> {
+        let _entered = self.context.enter_relaxed()?;
+        let (bytes, alignment, mut address) = (bytes as usize, alignment as usize, 0);
+        // SAFETY: the pointer is valid for the call.
+        unsafe { driver!(cuMemAddressReserve(&mut address, bytes, alignment, 0, 0)) }?;
+        Ok(address)
+    }
+
+    pub fn unreserve(&self, address: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the driver refuses anything but a whole reservation with nothing mapped.
+        unsafe { driver!(cuMemAddressFree(address, bytes as usize)) }
+    }
+
+    pub fn create(&self, bytes: u64, exportable: bool) -> Result<Option<PageHandle>> {
+        let _entered = self.context.enter_relaxed()?;
+        let mut handle = 0;
+        let mut create = |properties: &sys::CUmemAllocationProp| {
+            // SAFETY: both pointers are valid for the call.
+            unsafe { sys::cuMemCreate(&mut handle, bytes as usize, properties, 0) }
+        };
+        let code = if exportable {
+            // A GPU may support the fabric on a machine where this user cannot reach it.
+            match create(&self.exportable(true)) {
+                CUresult::CUDA_ERROR_NOT_PERMITTED | CUresult::CUDA_ERROR_NOT_SUPPORTED => {
+                    create(&self.exportable(false))
+                }
+                code => code,
+            }
+        } else {
+            create(&self.properties())
+        };
+        if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Ok(None);
+        }
+        check("cuMemCreate", code).map(|()| Some(PageHandle(handle)))
+    }
+
+    /// What NCCL needs in order to share a page with other processes and with a network card.
+    fn exportable(&self, try_fabric: bool) -> sys::CUmemAllocationProp {
+        type Kind = sys::CUmemAllocationHandleType;
+        let has = |attribute| self.context.has(attribute);
+        let mut properties = self.properties();
+        properties.requestedHandleTypes = Kind::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        if try_fabric && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+            properties.requestedHandleTypes.0 |= Kind::CU_MEM_HANDLE_TYPE_FABRIC.0;
+        }
+        properties.allocFlags.gpuDirectRDMACapable =
+            has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED).into();
+        properties
+    }
+
+    pub fn release(&self, page: PageHandle) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the handle came from `create`, and the runtime releases each one once.
+        unsafe { driver!(cuMemRelease(page.0)) }
+    }
+
+    pub fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the handle is alive, and the driver refuses addresses not reserved and vacant.
+        unsafe { driver!(cuMemMap(address, bytes as usize, 0, page.0, 0)) }
+    }
+
+    pub fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        let access = sys::CUmemAccessDesc {
+            location: self.location(),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the pointer is to one descriptor.
+        unsafe { driver!(cuMemSetAccess(address, bytes as usize, &access, 1)) }
+    }
+
+    pub fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // SAFETY: the runtime unmaps only after the host has seen the last use finish.
+        unsafe { driver!(cuMemUnmap(address, bytes as usize)) }
+    }
+}

@@ -1,1 +1,22 @@
 //! Memory snapshots for ebbtide and PyTorch: reading, writing, replay, diagnosis and reports.
+#![forbid(unsafe_code)]
+
+mod error;
+mod file;
+mod format;
+mod ledger;
+mod limits;
+mod names;
+mod pickle;
+mod ranges;
+mod recording;
+pub mod report;
+mod timeline;
+mod trace;
+mod units;
+
+pub use error::Error;
+pub use file::write_whole;
+pub use recording::Recording;
+pub use timeline::Sample;
+pub use trace::{Op, Trace};

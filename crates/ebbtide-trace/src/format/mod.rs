@@ -1,0 +1,49 @@
+//! The snapshot file: PyTorch's pickle, with a few keys of our own. See `docs/formats.md`.
+
+mod decode;
+mod fields;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use flate2::read::MultiGzDecoder;
+
+use crate::error::Result;
+use crate::limits::Limits;
+use crate::{Recording, pickle};
+
+/// The version of the keys that ebbtide adds.
+const VERSION: u64 = 1;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+impl Recording {
+    /// Reads a snapshot file, plain or gzipped. A pickle that would run code is refused.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let file = File::open(path)?;
+        if file.metadata()?.len() > Limits::DEFAULT.input_bytes {
+            return Err(Limits::DEFAULT.input_too_large());
+        }
+        Self::read(file)
+    }
+
+    /// As [`Self::open`], from any source of bytes.
+    pub fn read(source: impl Read) -> Result<Self> {
+        read_within(Box::new(source), Limits::DEFAULT)
+    }
+}
+
+fn read_within(mut source: Box<dyn Read + '_>, limits: Limits) -> Result<Recording> {
+    let mut magic = Vec::new();
+    source
+        .by_ref()
+        .take(GZIP_MAGIC.len() as u64)
+        .read_to_end(&mut magic)?;
+    let mut whole = magic.chain(source);
+    let (document, root) = if magic == GZIP_MAGIC {
+        pickle::read(&mut MultiGzDecoder::new(whole), limits)?
+    } else {
+        pickle::read(&mut whole, limits)?
+    };
+    decode::decode(&document, root, limits)
+}

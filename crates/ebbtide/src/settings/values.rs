@@ -29,17 +29,18 @@ const TIME_UNITS: [(&str, u64); 5] = [
 ///
 /// [`Error::InvalidArgument`] if the text is not a size, or the size needs more than 64 bits.
 pub fn parse_size(text: &str) -> Result<u64> {
-    // The parser's arithmetic overflows on a huge exponent, so it is given none.
-    let suffix = text.trim_start_matches(|c: char| !c.is_alphabetic());
-    let parsed = (!suffix.contains(char::is_numeric)).then(|| {
-        parse_size::Config::new()
+    // The parser overflows when it rounds away a 21st digit.
+    let problem = if text.bytes().filter(u8::is_ascii_digit).count() > 20 {
+        "has too many digits for a size"
+    } else {
+        match parse_size::Config::new()
             .with_binary()
             .parse_size(text.trim())
-    });
-    let problem = match parsed {
-        Some(Ok(bytes)) => return Ok(bytes),
-        Some(Err(parse_size::Error::PosOverflow)) => "is too large a size",
-        _ => "is not a size, such as 4096, 512M or 1.5GiB",
+        {
+            Ok(bytes) => return Ok(bytes),
+            Err(parse_size::Error::PosOverflow) => "is too large a size",
+            Err(_) => "is not a size, such as 4096, 512M or 1.5GiB",
+        }
     };
     Err(Error::InvalidArgument(format!(
         "{} {problem}",

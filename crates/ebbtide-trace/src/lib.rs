@@ -1,12 +1,14 @@
 //! Memory snapshots for ebbtide and PyTorch: reading, writing, replay, diagnosis and reports.
 #![forbid(unsafe_code)]
 
+mod diagnose;
 mod error;
 mod file;
 mod format;
 mod ledger;
 mod limits;
 mod names;
+mod perfetto;
 mod pickle;
 mod ranges;
 mod recording;
@@ -15,6 +17,9 @@ mod timeline;
 mod trace;
 mod units;
 
+pub use diagnose::{
+    DeviceUsage, Finding, FindingKind, Growth, Inspection, SiteGrowth, SiteUsage, Split,
+};
 pub use error::Error;
 pub use file::write_whole;
 pub use recording::Recording;

@@ -24,7 +24,6 @@ pub struct Recording {
 /// What only ebbtide's snapshots say.
 #[derive(Debug, Default)]
 pub(crate) struct EbbtideDetails {
-    pub device_name: Name,
     pub page_bytes: u64,
     /// `None` when the budget is off.
     pub pending_budget: Option<u64>,
@@ -170,6 +169,15 @@ impl Recording {
                     "the snapshot has nothing for device {wanted}; its devices are {present:?}"
                 ))
             })
+    }
+
+    /// "all-reduce #3 on stream 2 (nccl)", or the stream alone.
+    pub(crate) fn holder_label(&self, holder: &Holder) -> String {
+        let stream = self.stream_label(holder.stream);
+        match &self.names[holder.collective] {
+            "" => stream,
+            operation => format!("{operation} #{} on {stream}", holder.sequence),
+        }
     }
 
     pub(crate) fn stream_label(&self, stream: u64) -> String {

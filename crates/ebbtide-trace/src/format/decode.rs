@@ -132,14 +132,8 @@ impl Decoder<'_> {
     }
 
     fn details(&mut self, dict: Value) -> Result<EbbtideDetails> {
-        let keys = [
-            "version",
-            "device_name",
-            "page_size",
-            "pending_budget",
-            "streams",
-        ];
-        let [version, device_name, page, budget, streams] = self.reader.fields(dict, keys)?;
+        let keys = ["version", "page_size", "pending_budget", "streams"];
+        let [version, page, budget, streams] = self.reader.fields(dict, keys)?;
         let version = self.reader.required(version)?;
         if version > VERSION {
             return Err(Error::Invalid(format!(
@@ -152,7 +146,6 @@ impl Decoder<'_> {
             stream_names.insert(self.reader.handle(id.value), self.reader.name(name));
         }
         Ok(EbbtideDetails {
-            device_name: self.reader.name(device_name),
             page_bytes: self.size(page)?,
             pending_budget: self.reader.optional(budget),
             stream_names,

@@ -1,17 +1,20 @@
 //! The snapshot file: PyTorch's pickle, with a few keys of our own. See `docs/formats.md`.
 
 mod decode;
+mod encode;
 mod fields;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
+use flate2::Compression;
 use flate2::read::MultiGzDecoder;
+use flate2::write::GzEncoder;
 
 use crate::error::Result;
 use crate::limits::Limits;
-use crate::{Recording, pickle};
+use crate::{Recording, pickle, write_whole};
 
 /// The version of the keys that ebbtide adds.
 const VERSION: u64 = 1;
@@ -30,6 +33,26 @@ impl Recording {
     /// As [`Self::open`], from any source of bytes.
     pub fn read(source: impl Read) -> Result<Self> {
         read_within(Box::new(source), Limits::DEFAULT)
+    }
+
+    /// Writes a PyTorch snapshot file, whole or not at all. A name that ends in `.gz` is gzipped.
+    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let path = path.as_ref();
+        write_whole(path, |out| {
+            if path.extension().is_none_or(|extension| extension != "gz") {
+                return self.write(out);
+            }
+            let mut gzip = GzEncoder::new(out, Compression::default());
+            self.write(&mut gzip)?;
+            gzip.finish().map(drop)
+        })
+    }
+
+    /// Writes the pickle, uncompressed, to any sink.
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        encode::encode(self, &mut out)?;
+        out.flush()
     }
 }
 

@@ -1,0 +1,134 @@
+//! Plays a recorded history through the real allocator.
+
+use std::time::{Duration, Instant};
+
+use ebbtide::{Buffer, Runtime, Stream};
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::ledger::Ledger;
+use crate::trace::{self, Op, Trace};
+use crate::{Recording, Sample, timeline};
+
+const JSON_VERSION: u32 = 1;
+/// PyTorch's own stream pools hold this many. Beyond it, recorded streams share.
+const MOST_STREAMS: usize = 128;
+
+/// What ebbtide reserves for a recorded job. It displays as a report, and serialises as JSON.
+///
+/// ```
+/// use ebbtide::{BackendKind, Runtime};
+///
+/// let recording = ebbtide_trace::Recording::open("tests/snapshots/healthy.pickle.gz")?;
+/// let replay = recording.replay(&Runtime::builder().backend(BackendKind::Sim).open()?, None)?;
+/// assert!(replay.peak_reserved_bytes >= replay.peak_live_bytes);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Replay {
+    /// The version of the JSON form.
+    pub version: u32,
+    /// The backend that it ran on.
+    pub backend: String,
+    /// The name of the device that it ran on.
+    pub device_name: String,
+    /// The ordinal of the recorded device.
+    pub device: u32,
+    /// The blocks allocated in one pass, older ones included.
+    pub allocations: u64,
+    /// How many of them were older than the history.
+    pub older_blocks: u64,
+    /// The most requested bytes alive at once.
+    pub peak_live_bytes: u64,
+    /// The most that ebbtide reserved in the first pass.
+    pub peak_reserved_bytes: u64,
+    /// The allocator that the recording came from.
+    pub recorded_by: &'static str,
+    /// The most that it reserved.
+    pub recorded_peak_reserved_bytes: u64,
+    /// The pages that ebbtide mapped again elsewhere in the first pass.
+    pub pages_moved: u64,
+    /// The first pass's time, which includes taking memory from the backend.
+    pub first_pass_ms: f64,
+    /// The second pass's time for each allocation or free.
+    pub ns_per_op: f64,
+    #[serde(skip)]
+    pub(crate) recorded_timeline: Vec<Sample>,
+    #[serde(skip)]
+    pub(crate) reserved_timeline: Vec<u64>,
+}
+
+impl Recording {
+    /// Plays one device's [`Trace`] on `runtime` twice: once for memory, and again, warm, for time.
+    ///
+    /// The runtime should be new, since whatever it holds counts towards the peak.
+    pub fn replay(&self, runtime: &Runtime, device: Option<u32>) -> Result<Replay> {
+        let (ordinal, device) = self.device(device)?;
+        let ledger = Ledger::new(device);
+        let (trace, moments) = trace::flatten(&ledger, ordinal);
+        let recorded_timeline = timeline::of_ledger(&ledger);
+        let mut player = Player::new(runtime, &trace)?;
+
+        runtime.reset_peaks();
+        let moved_before = runtime.stats().pages_moved;
+        let (mut first_pass, mut played, mut reserved_timeline) = (Duration::ZERO, 0, Vec::new());
+        let stride = timeline::stride(ledger.end());
+        for stretch in 0..recorded_timeline.len() as u32 {
+            let until = moments.partition_point(|moment| moment / stride <= stretch);
+            first_pass += player.play(&trace.ops[played..until])?;
+            reserved_timeline.push(runtime.stats().reserved_bytes);
+            played = until;
+        }
+        let stats = runtime.stats();
+        player.blocks.fill_with(|| None);
+        let second_pass = player.play(&trace.ops)?;
+
+        Ok(Replay {
+            version: JSON_VERSION,
+            backend: runtime.device().backend.to_string(),
+            device_name: runtime.device().name.clone(),
+            device: ordinal,
+            allocations: trace.allocations,
+            older_blocks: trace.older_blocks,
+            peak_live_bytes: trace.peak_live_bytes,
+            peak_reserved_bytes: stats.peak_reserved_bytes,
+            recorded_by: self.producer(),
+            recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes,
+            pages_moved: stats.pages_moved - moved_before,
+            first_pass_ms: first_pass.as_secs_f64() * 1e3,
+            ns_per_op: second_pass.as_nanos() as f64 / trace.ops.len().max(1) as f64,
+            recorded_timeline,
+            reserved_timeline,
+        })
+    }
+}
+
+struct Player {
+    blocks: Vec<Option<Buffer<u8>>>,
+    streams: Vec<Stream>,
+}
+
+impl Player {
+    fn new(runtime: &Runtime, trace: &Trace) -> Result<Self> {
+        let streams = (0..trace.streams.min(MOST_STREAMS)).map(|_| runtime.stream());
+        Ok(Self {
+            blocks: (0..trace.slots).map(|_| None).collect(),
+            streams: streams.collect::<ebbtide::Result<_>>().map_err(Error::Replay)?,
+        })
+    }
+
+    fn play(&mut self, ops: &[Op]) -> Result<Duration> {
+        let began = Instant::now();
+        for &op in ops {
+            match op {
+                Op::Allocate { slot, bytes, stream } => {
+                    let stream = &self.streams[stream as usize % MOST_STREAMS];
+                    self.blocks[slot as usize] = Some(stream.alloc(bytes as usize).map_err(Error::Replay)?);
+                }
+                Op::Free { slot } => self.blocks[slot as usize] = None,
+            }
+        }
+        Ok(began.elapsed())
+    }
+}

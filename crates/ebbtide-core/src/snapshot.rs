@@ -11,6 +11,10 @@ pub struct Snapshot {
     pub device: usize,
     /// The counters at the same moment.
     pub stats: Stats,
+    /// The size of the smallest pages that the allocator makes.
+    pub page_bytes: u64,
+    /// The pending budget in force, or `None` if it is off.
+    pub pending_budget: Option<u64>,
     /// The streams that exist.
     pub streams: Vec<StreamInfo>,
     /// Mapped memory, in address order.

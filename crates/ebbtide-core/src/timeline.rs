@@ -36,7 +36,10 @@ struct Line {
     /// Epochs of the sends and receives that the host has not seen finish.
     point_to_point: VecDeque<u64>,
     capturing: bool,
-    vacant: bool,
+    /// It gets no more work, so each further fence covers all of it.
+    ended: bool,
+    /// It has ended and the host has seen all its work, so its index is free.
+    drained: bool,
     serial: u64,
     name: String,
 }
@@ -55,10 +58,7 @@ pub struct Timeline {
 impl Timeline {
     /// Adds a stream that is ordered after nothing.
     pub fn add_stream(&mut self) -> StreamId {
-        let index = self
-            .lines
-            .iter()
-            .position(|line| line.vacant)
+        let index = self.lines.iter().position(|line| line.drained)
             .unwrap_or_else(|| {
                 self.lines.push(Line::default());
                 self.lines.len() - 1
@@ -72,11 +72,15 @@ impl Timeline {
         StreamId(index as u32)
     }
 
-    /// Frees the index of a stream whose work the host has all seen finish.
-    pub fn remove_stream(&mut self, stream: StreamId) {
-        self.host.advance(self.now(stream));
-        self.retire_fences();
-        self.lines[stream.index()].vacant = true;
+    /// The stream gets no more work.
+    pub fn end_stream(&mut self, stream: StreamId) {
+        self.lines[stream.index()].ended = true;
+    }
+
+    /// All the work of each stream that has ended, but whose index is not yet free.
+    pub fn ended(&self) -> impl Iterator<Item = Stamp> + '_ {
+        let ended = self.streams().filter(|stream| self.lines[stream.index()].ended);
+        ended.map(|stream| self.now(stream))
     }
 
     /// The streams in use.
@@ -84,7 +88,7 @@ impl Timeline {
         (0..)
             .map(StreamId)
             .zip(&self.lines)
-            .filter(|(_, line)| !line.vacant)
+            .filter(|(_, line)| !line.drained)
             .map(|(id, _)| id)
     }
 
@@ -200,7 +204,7 @@ impl Timeline {
         let index = self.spare.pop()?;
         let stamp = self.now(stream);
         let (line, slot) = (&mut self.lines[stream.index()], &mut self.slots[index]);
-        line.epoch += 1;
+        line.epoch += u64::from(!line.ended);
         slot.claims = 1;
         slot.clock.clear();
         slot.clock.merge(&line.clock);
@@ -281,6 +285,7 @@ impl Timeline {
 
     fn retire_fences(&mut self) {
         for (line, seen) in self.lines.iter_mut().zip(self.host.stamps()) {
+ line.drained = seen.epoch >= line.epoch;
             while let Some(&(_, slot)) = line.fences.front().filter(|fence| fence.0 <= seen.epoch) {
                 line.fences.pop_front();
                 Self::unclaim(&mut self.slots, &mut self.spare, slot);
@@ -366,10 +371,15 @@ mod tests {
         let work = timeline.now(a);
         wait_for(&mut timeline, b, a);
         wait_for(&mut timeline, a, b);
-        timeline.remove_stream(b);
+        timeline.end_stream(b);
+        assert_ne!(timeline.add_stream(), b);
+        let last = fence(&mut timeline, b);
+        let after = timeline.now(a);
+        timeline.observed(last);
         let successor = timeline.add_stream();
         assert_eq!(successor, b);
-        assert!(!timeline.ordered(Some(successor), work));
+        assert!(!timeline.follows(successor, work));
+ assert!(!timeline.ordered(Some(successor), after));
         assert!(!timeline.ordered(Some(a), timeline.now(successor)));
     }
 

@@ -105,3 +105,17 @@ impl fmt::Display for FailureCause {
         }
     }
 }
+
+impl From<ebbtide_core::Refusal> for Error {
+    fn from(refusal: ebbtide_core::Refusal) -> Self {
+        use ebbtide_core::Refusal;
+        Self::Unavailable(match refusal {
+            Refusal::Revoked => "the buffer's pool was reset, which freed it".into(),
+            Refusal::Asleep(pool) => format!("pool {pool:?} is asleep; wake it first"),
+            Refusal::Busy(pool) => {
+                format!("pool {pool:?} is in use by a graph, an access guard or another thread")
+            }
+            Refusal::OverLimit(pool) => format!("pool {pool:?} does not fit under the limit"),
+        })
+    }
+}

@@ -1,1 +1,74 @@
 //! A stream-ordered GPU allocator and NCCL collectives that share one lifetime tracker.
+//!
+//! The [`Runtime`] knows which [`Stream`] is ordered after which. A [`Buffer`] remembers its last
+//! use on each stream, so it can be dropped at any time, on any thread: its memory goes to the next
+//! request that is ordered after those uses, and to no other. A [`Communicator`]'s collectives are
+//! tracked the same way, so none can leak a buffer or write into one that was handed out again.
+//!
+//! ```
+//! use ebbtide::{CommId, Communicator, Reduce, Runtime};
+//!
+//! let runtime = Runtime::builder().limit("1GiB").open()?;
+//! let compute = runtime.stream()?;
+//! let comm = Communicator::join(&runtime, CommId::new(&runtime)?, 0, 1)?;
+//!
+//! let y = compute.upload(&[1.0f32, 2.0, 3.0])?;
+//! let reducing = comm.all_reduce(&compute, y, Reduce::Sum)?; // runs on the communicator's stream
+//! let y = reducing.wait(&compute)?; // a wait on the device; the host goes on
+//! assert_eq!(compute.read(&y)?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), ebbtide::Error>(())
+//! ```
+
+mod access;
+mod account;
+mod backend;
+mod background;
+mod buffer;
+mod comm;
+mod device;
+mod element;
+mod error;
+mod graph;
+mod interop;
+mod out_of_memory;
+mod pool;
+mod runtime;
+mod settings;
+mod stream;
+mod tag;
+mod transfer;
+
+pub use access::Access;
+pub use account::{Account, AccountBasis, AccountLine, Budget};
+pub use backend::cuda::public as cuda;
+pub use backend::sim::public as sim;
+pub use buffer::{Buffer, Readable, View, ViewMut, Writable};
+pub use comm::{CommId, Communicator, Finished, Group, InFlight, Registration};
+pub use cudarc;
+pub use device::{BackendKind, Device};
+pub use ebbtide_core::{
+    Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, Segment, Snapshot,
+    Stats, StreamInfo, Trimmed, Usage,
+};
+pub use element::{DType, Element, Reduce};
+pub use error::{CollectiveError, Error, FailureCause, Result};
+pub use graph::{Graph, GraphPool};
+pub use half::{bf16, f16};
+pub use out_of_memory::OutOfMemory;
+pub use pool::{Pool, PoolOptions, Sleep};
+pub use runtime::{Builder, HistoryOptions, Runtime};
+pub use settings::{SettingEntry, SettingSource, Settings, parse_size};
+pub use stream::{Fence, Gate, Stream};
+pub use tag::{Tag, tag};
+
+/// The backend that keeps real bytes in host memory.
+pub mod host {
+    pub use crate::backend::host::Transport;
+}
+
+/// Locks a mutex whose holders never leave it half updated, so that a panic elsewhere cannot make
+/// a drop panic too.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

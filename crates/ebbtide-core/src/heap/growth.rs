@@ -139,6 +139,13 @@ impl Heap {
         )))
     }
 
+    /// Whether the pool could hold `bytes` if other pools kept only what is live.
+    pub fn could_reserve(&self, pool: PoolId, bytes: u64) -> bool {
+        let pool = &self.pools[pool.0];
+        let others = self.stats.live_bytes.saturating_sub(pool.live);
+        bytes <= pool.cap.min(self.policy.limit.saturating_sub(others))
+    }
+
     /// The largest block at hand with enough unmapped addresses after it.
     fn best_anchor(&self, request: &Request) -> NodeId {
         let lanes = [request.lane.0, self.lanes[request.lane.0 as usize].ready];

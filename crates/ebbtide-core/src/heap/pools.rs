@@ -314,10 +314,10 @@ impl Heap {
             .collect()
     }
 
-    /// Whether a pool has no blocks, and no work that could touch its free space.
-    pub fn is_drained(&self, pool: PoolId) -> bool {
+    /// Whether a pool is closed, with no blocks and no work that could touch its free space.
+    pub fn is_closed_and_drained(&self, pool: PoolId) -> bool {
         let pool = &self.pools[pool.0];
-        pool.live + pool.pending == 0 && pool.debt.stamps().all(|stamp| self.timeline.seen(stamp))
+        pool.closed && pool.live + pool.pending == 0 && pool.debt.stamps().all(|stamp| self.timeline.seen(stamp))
     }
 
     /// Lets a closed and drained pool's pages go. A sleeping one has only addresses to give back.

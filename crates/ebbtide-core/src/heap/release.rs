@@ -85,11 +85,14 @@ impl Heap {
         orders.collect()
     }
 
-    /// Orders to release every idle page, in all pools, that no reservation needs.
-    pub fn take_idle(&mut self) -> Vec<Release> {
-        (0..self.pools.len())
-            .flat_map(|pool| self.take_idle_in(pool, 0))
-            .collect()
+    /// Orders to release up to `bytes` of the idle pages that no reservation needs.
+    pub fn take_idle_up_to(&mut self, mut bytes: u64) -> Vec<Release> {
+        let orders = (0..self.pools.len()).flat_map(|pool| {
+            let orders = self.take_idle_in(pool, self.pools[pool].reserved.saturating_sub(bytes));
+            bytes = bytes.saturating_sub(orders.iter().map(|order| order.bytes).sum());
+            orders
+        });
+        orders.collect()
     }
 
     /// Ends a period of idle release. Returns orders for the pages that each pool has not needed

@@ -136,6 +136,8 @@ impl Heap {
         Snapshot {
             device,
             stats: self.stats(),
+            page_bytes: self.policy.page_for(1),
+            pending_budget: Some(self.policy.pending_budget).filter(|&bytes| bytes != u64::MAX),
             streams: streams.collect(),
             segments,
             events: history

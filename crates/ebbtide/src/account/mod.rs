@@ -103,9 +103,11 @@ impl Runtime {
     pub fn budget(&self) -> Result<Budget> {
         let (stats, settings) = (self.stats(), self.settings());
         let reachable = self.shared.backend.free_bytes()? + stats.reserved_bytes;
-        let ceiling =
-            (reachable.saturating_sub(settings.headroom)).min(settings.limit.unwrap_or(u64::MAX));
-        let available_bytes = ceiling.saturating_sub(stats.live_bytes);
+        let limit = settings.limit.unwrap_or(u64::MAX);
+        let ceiling = reachable.saturating_sub(settings.headroom).min(limit);
+        let kept = self.shared.state().heap.explain_kept(0);
+        let taken = kept.live_bytes + kept.pinned_bytes + kept.reservation_bytes;
+        let available_bytes = (ceiling - ceiling % self.device().granularity).saturating_sub(taken);
         let transient_bytes = stats.peak_live_bytes.saturating_sub(stats.live_bytes);
         Ok(Budget {
             bytes: available_bytes.saturating_sub(transient_bytes),

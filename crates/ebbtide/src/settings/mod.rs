@@ -114,6 +114,21 @@ impl Settings {
             .map_err(Error::Setting)
     }
 
+    /// How long the host waits for the device or for a collective.
+    pub fn deadline(&self) -> Duration {
+        self.deadline
+    }
+
+    /// How long joining a communicator waits for the other ranks.
+    pub fn join_deadline(&self) -> Duration {
+        self.join_deadline
+    }
+
+    /// The pending bytes above which an allocation waits on the device, not for more memory.
+    pub fn pending_budget(&self) -> Option<u64> {
+        self.pending_budget
+    }
+
     /// Every setting, with its value and where that came from. `Display` shows them as a table.
     pub fn entries(&self) -> Vec<SettingEntry> {
         (KEYS.iter().zip(self.sources))

@@ -17,7 +17,7 @@ pub mod public;
 mod streams;
 mod transfer;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
@@ -25,12 +25,7 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use self::context::{Context, Entered, driver, during};
 pub(crate) use self::meter::Meter;
 use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
-use crate::{BackendKind, CommId, Device, Error, Result};
-
-/// Nothing under these locks is left half done by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::{BackendKind, CommId, Device, Error, Result, lock};
 
 pub(crate) struct CudaBackend {
     device: Device,

@@ -6,7 +6,7 @@
 mod link;
 mod machine;
 mod memory;
-pub(crate) mod public;
+pub mod public;
 mod report;
 mod shadow;
 #[cfg(test)]

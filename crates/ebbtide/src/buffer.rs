@@ -1,0 +1,254 @@
+//! Typed device memory, and views of it. Tracking belongs to the storage, so views share it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use ebbtide_core::BlockId;
+
+use crate::backend::AccessKind;
+use crate::{Access, Element, Error, Result, Stream};
+
+/// A block, and the stream that allocated it.
+pub(crate) struct Storage {
+    pub stream: Stream,
+    pub block: BlockId,
+}
+
+impl Drop for Storage {
+    #[inline]
+    fn drop(&mut self) {
+        self.stream.shared().state().heap.free(self.block);
+    }
+}
+
+/// Device memory for a number of elements.
+///
+/// Dropping it is safe at any time and on any thread, and waits for nothing: the memory goes only
+/// to a stream that is ordered after all its uses.
+///
+/// ```
+/// # let stream = ebbtide::Runtime::builder().open()?.stream()?;
+/// let mut x = stream.upload(&[1u32, 2, 3, 4])?;
+/// stream.fill(&mut x.slice_mut(2..)?, 0)?;
+/// assert_eq!(stream.read(&x)?, [1, 2, 0, 0]);
+/// assert_eq!(x.cast::<u8>()?.len(), 16);
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+pub struct Buffer<T> {
+    storage: Storage,
+    address: u64,
+    len: usize,
+    _element: PhantomData<T>,
+}
+
+/// A shared part of a [`Buffer`].
+#[derive(Clone, Copy)]
+pub struct View<'a, T> {
+    pub(crate) storage: &'a Storage,
+    address: u64,
+    len: usize,
+    _element: PhantomData<T>,
+}
+
+/// An exclusive part of a [`Buffer`].
+pub struct ViewMut<'a, T>(View<'a, T>);
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A [`Buffer`], a view, or a reference to either.
+pub trait Readable: sealed::Sealed {
+    /// The type of its elements.
+    type Element: Element;
+
+    /// All of it, shared.
+    fn view(&self) -> View<'_, Self::Element>;
+}
+
+/// A [`Buffer`], a [`ViewMut`], or an exclusive reference to either.
+pub trait Writable: Readable {
+    /// All of it, exclusive.
+    fn view_mut(&mut self) -> ViewMut<'_, Self::Element> {
+        ViewMut(self.view())
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    #[inline]
+    pub(crate) fn new(stream: &Stream, (block, address): (BlockId, u64), len: usize) -> Self {
+        let storage = Storage { stream: stream.clone(), block };
+        Self { storage, address, len, _element: PhantomData }
+    }
+
+    /// The stream that allocated it.
+    pub fn stream(&self) -> &Stream {
+        &self.storage.stream
+    }
+
+    /// Counts the buffer as in use on `stream` until it is dropped, as PyTorch's method of this
+    /// name does, and orders nothing. It is for work that is queued with the bare address;
+    /// [`Buffer::read_on`] and [`Buffer::write_on`] let the memory be reused sooner.
+    pub fn record_stream(&self, stream: &Stream) -> Result<()> {
+        self.view().keep_until_drop(stream)
+    }
+}
+
+impl<'a, T: Element> View<'a, T> {
+    pub(crate) fn bytes(&self) -> u64 {
+        (self.len * size_of::<T>()) as u64
+    }
+
+    fn part(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let message = format!("range {start}..{end} does not lie in {} elements", self.len);
+            return Err(Error::InvalidArgument(message));
+        }
+        let address = self.address + (start * size_of::<T>()) as u64;
+        Ok(Self { address, len: end - start, ..self })
+    }
+
+    fn retyped<U: Element>(self) -> Result<View<'a, U>> {
+        let (bytes, size) = (self.bytes(), size_of::<U>() as u64);
+        if !(bytes | self.address).is_multiple_of(size) {
+            return Err(Error::InvalidArgument(format!(
+                "{bytes} bytes at {:#x} are not whole, aligned {} elements",
+                self.address,
+                U::DTYPE.name()
+            )));
+        }
+        let (storage, address, len) = (self.storage, self.address, (bytes / size) as usize);
+        Ok(View { storage, address, len, _element: PhantomData })
+    }
+}
+
+/// `$borrow` is how long a part of the type may last.
+macro_rules! readable {
+    ($type:ty, $name:literal, $borrow:lifetime, |$this:ident| $view:expr) => {
+        impl<'a, T: Element> $type {
+            #[inline]
+            fn whole<'b>(&'b self) -> View<$borrow, T> {
+                let $this = self;
+                $view
+            }
+
+            /// The number of elements.
+            #[inline]
+            pub fn len(&self) -> usize {
+                self.whole().len
+            }
+
+            /// Whether it has no elements.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The device address. Work queued with it is safe without tracking only on the
+            /// stream that allocated the buffer, and only outside a graph capture.
+            #[inline]
+            pub fn address(&self) -> u64 {
+                self.whole().address
+            }
+
+            /// A range of the elements.
+            pub fn slice<'b>(&'b self, range: impl RangeBounds<usize>) -> Result<View<$borrow, T>> {
+                self.whole().part(range)
+            }
+
+            /// The same bytes as another element type.
+            pub fn cast<'b, U: Element>(&'b self) -> Result<View<$borrow, U>> {
+                self.whole().retyped()
+            }
+
+            /// Orders `stream` after the last write, and tracks a read by the work that is queued
+            /// there while the guard lives.
+            pub fn read_on<'b: 'c, 'c>(&'b self, stream: &'c Stream) -> Result<Access<'c>> {
+                self.whole().announced(stream, AccessKind::Read)
+            }
+        }
+
+        impl<'a, T: Element> sealed::Sealed for $type {}
+
+        impl<'a, T: Element> Readable for $type {
+            type Element = T;
+
+            #[inline]
+            fn view(&self) -> View<'_, T> {
+                self.whole()
+            }
+        }
+
+        impl<'a, T: Element> fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}([{}; {}] at {:#x})", $name, T::DTYPE.name(), self.len(), self.address())
+            }
+        }
+    };
+}
+
+macro_rules! writable {
+    ($type:ty) => {
+        impl<T: Element> $type {
+            /// A range of the elements, to write to.
+            pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+                self.whole().part(range).map(ViewMut)
+            }
+
+            /// The same bytes as another element type, to write to.
+            pub fn cast_mut<U: Element>(&mut self) -> Result<ViewMut<'_, U>> {
+                self.whole().retyped().map(ViewMut)
+            }
+
+            /// Orders `stream` after every earlier use, and tracks a write by the work that is
+            /// queued there while the guard lives.
+            pub fn write_on<'b>(&'b mut self, stream: &'b Stream) -> Result<Access<'b>> {
+                self.whole().announced(stream, AccessKind::Write)
+            }
+        }
+
+        impl<T: Element> Writable for $type {}
+    };
+}
+
+readable!(Buffer<T>, "Buffer", 'b, |this| View {
+    storage: &this.storage,
+    address: this.address,
+    len: this.len,
+    _element: PhantomData
+});
+readable!(View<'a, T>, "View", 'a, |this| *this);
+readable!(ViewMut<'a, T>, "ViewMut", 'b, |this| this.0);
+writable!(Buffer<T>);
+writable!(ViewMut<'_, T>);
+
+impl<B: Readable> sealed::Sealed for &B {}
+impl<B: Readable> sealed::Sealed for &mut B {}
+
+impl<B: Readable> Readable for &B {
+    type Element = B::Element;
+
+    fn view(&self) -> View<'_, B::Element> {
+        B::view(self)
+    }
+}
+
+impl<B: Readable> Readable for &mut B {
+    type Element = B::Element;
+
+    fn view(&self) -> View<'_, B::Element> {
+        B::view(self)
+    }
+}
+
+impl<B: Writable> Writable for &mut B {}

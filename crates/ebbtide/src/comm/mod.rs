@@ -1,0 +1,271 @@
+//! Communicators: joining, splitting, registering and ending them.
+
+mod agreement;
+mod collectives;
+mod failures;
+mod group;
+mod in_flight;
+mod submit;
+mod watchdog;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub(crate) use failures::Failures;
+pub use group::Group;
+pub use in_flight::{Finished, InFlight};
+use watchdog::Health;
+
+use crate::backend::Link;
+use crate::host::Transport;
+use crate::{BackendKind, CollectiveError, Error, FailureCause, Pool, Reduce, Result, Runtime, Stream};
+
+/// What ranks share in order to join one communicator. One rank makes it and sends it to the rest.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CommId([u8; 128]);
+
+impl CommId {
+    /// Makes an id that serves for one join.
+    pub fn new(runtime: &Runtime) -> Result<Self> {
+        runtime.shared.backend.new_comm_id()
+    }
+
+    /// An id that another rank made. On CUDA these are the bytes of an `ncclUniqueId`.
+    pub fn from_bytes(bytes: [u8; 128]) -> Self {
+        Self(bytes)
+    }
+
+    /// The bytes to send to other ranks.
+    pub fn to_bytes(self) -> [u8; 128] {
+        self.0
+    }
+}
+
+impl fmt::Debug for CommId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommId").finish_non_exhaustive()
+    }
+}
+
+/// How a pool is registered with NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Registration {
+    /// As user buffers.
+    Buffers,
+    /// As a symmetric window. Registering is then itself a collective.
+    Window,
+}
+
+/// One rank's end of a group of ranks. Clones are handles to it, and any thread may use them.
+///
+/// Every rank must make the same collective calls in the same order. Each call takes the caller's
+/// stream, runs after the work queued there, and returns an [`InFlight`]. A call that a peer does
+/// not join within the `deadline` setting fails the communicator; join a new one to go on.
+///
+/// ```
+/// use ebbtide::{BackendKind, CommId, Communicator, Reduce, Result, Runtime};
+///
+/// let open = || Runtime::builder().backend(BackendKind::Host).open();
+/// let id = CommId::new(&open()?)?;
+/// let ranks = [0, 1].map(|rank| std::thread::spawn(move || -> Result<Vec<u32>> {
+///     let runtime = open()?;
+///     let (stream, comm) = (runtime.stream()?, Communicator::join(&runtime, id, rank, 2)?);
+///     let x = stream.upload(&[10 + rank as u32])?;
+///     stream.read(&comm.all_reduce(&stream, x, Reduce::Sum)?.wait(&stream)?)
+/// }));
+/// for rank in ranks {
+///     assert_eq!(rank.join().unwrap()?, [21]);
+/// }
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Communicator {
+    member: Arc<Member>,
+    inline: bool,
+}
+
+/// What communicator handles and graphs share. When the last goes, the link closes.
+pub(crate) struct Member {
+    health: Arc<Health>,
+    stream: Stream,
+    /// Held during each call, since a link takes one at a time. It holds the kinds of operation
+    /// used so far, as bits.
+    turn: Mutex<u8>,
+}
+
+impl Member {
+    pub fn check(&self) -> Result<()> {
+        self.health.check(u64::MAX)
+    }
+
+    /// Gives a graph that was just launched the deadline of a collective.
+    pub fn watch_graph(&self, stream: &Stream) -> Result<()> {
+        self.health.watch("graph launch", stream.shared().fence_now(stream.inner.id)?)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.health.begin_closing(true);
+    }
+}
+
+impl Communicator {
+    /// Joins as `rank` of `world`, and waits for the others, at most for the `join_deadline`
+    /// setting. The rank need not be the device's number.
+    pub fn join(runtime: &Runtime, id: CommId, rank: usize, world: usize) -> Result<Self> {
+        let (backend, patience) = (&runtime.shared.backend, runtime.settings().join_deadline);
+        Self::connect(runtime, rank, world, || backend.join(&id, rank, world, patience))
+    }
+
+    /// Joins ranks of the host backend that a transport connects, such as MPI processes.
+    pub fn join_over(runtime: &Runtime, transport: Arc<dyn Transport>) -> Result<Self> {
+        if runtime.device().backend != BackendKind::Host {
+            return Err(Error::Unsupported("only the host backend runs over a transport".into()));
+        }
+        let (rank, world) = (transport.rank(), transport.world());
+        Self::connect(runtime, rank, world, || crate::backend::host::link_over(transport))
+    }
+
+    fn connect(
+        runtime: &Runtime,
+        rank: usize,
+        world: usize,
+        link: impl FnOnce() -> Result<Arc<dyn Link>>,
+    ) -> Result<Self> {
+        let _span = tracing::info_span!("join", rank, world).entered();
+        if rank >= world || i32::try_from(world).is_err() {
+            return Err(Error::InvalidArgument(format!("there is no rank {rank} in a world of {world}")));
+        }
+        let stream = Stream::create(runtime, true)?;
+        stream.set_name("collectives");
+        runtime.shared.ensure_headroom()?;
+        let link = link().map_err(|error| match error {
+            Error::Timeout { after, .. } => {
+                let (operation, sequence, cause) = ("join", 0, FailureCause::Deadline(after));
+                Error::Collective(Box::new(CollectiveError { rank, world, operation, sequence, cause }))
+            }
+            other => other,
+        })?;
+        let health = Health::start(runtime, link, rank, world)?;
+        runtime.shared.state().failures.acknowledge(None);
+        Ok(Self { member: Arc::new(Member { health, stream, turn: Mutex::new(0) }), inline: false })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.member.health.rank
+    }
+
+    /// The number of ranks.
+    pub fn world(&self) -> usize {
+        self.member.health.world
+    }
+
+    /// The communicator's own stream.
+    pub fn stream(&self) -> &Stream {
+        &self.member.stream
+    }
+
+    /// A handle to the same communicator whose calls run on the caller's stream. That saves two
+    /// waits, and lets nothing overlap.
+    pub fn inline(&self) -> Self {
+        Self { member: self.member.clone(), inline: true }
+    }
+
+    /// Fails if the communicator has.
+    pub fn check(&self) -> Result<()> {
+        self.member.check()
+    }
+
+    /// Fails the communicator, from any thread and without blocking. Unfinished calls end with an
+    /// error, and their buffers are reused only once their stream has drained.
+    ///
+    /// Reads on streams that followed those calls fail too, until the communicator is dropped or
+    /// a new one is joined.
+    pub fn abort(&self) {
+        self.member.health.fail(FailureCause::Aborted);
+    }
+
+    /// Waits for its calls, then frees it, each within the `shutdown_deadline` setting. Drop its
+    /// graphs first. Dropping the last handle does the same in the background.
+    pub fn shutdown(&self) -> Result<()> {
+        self.member.health.begin_closing(false);
+        self.member.health.wait_until_closed()
+    }
+
+    /// The `ncclComm_t`, valid until the communicator fails or ends. Calls made with it are not
+    /// tracked and have no deadline.
+    pub fn nccl_handle(&self) -> Option<cudarc::nccl::sys::ncclComm_t> {
+        self.member.health.link.nccl_handle().map(|handle| handle as _)
+    }
+
+    /// Runs each collective at several sizes and waits for them. NCCL takes memory at first use,
+    /// so call this on every rank before sizing a cache or capturing a graph.
+    pub fn warm_up(&self) -> Result<()> {
+        let _tag = crate::tag("warm-up");
+        let (runtime, stream, world) = (self.runtime(), self.stream(), self.world());
+        runtime.shared.ensure_headroom()?;
+        runtime.charge("NCCL", || {
+            // NCCL picks its protocol and its channels by size.
+            for len in [1usize, 16 << 10, 1 << 20].map(|len| len.div_ceil(world)) {
+                let (mut part, mut whole) = (stream.alloc::<f32>(len)?, stream.alloc(len * world)?);
+                stream.fill(&mut part, 0.0)?;
+                let own = self.own_calls("warm-up");
+                own.run(stream, |calls| calls.all_gather(&part, &mut whole))?;
+                own.run(stream, |calls| calls.all_reduce(&mut whole, Reduce::Sum))?;
+                own.run(stream, |calls| calls.reduce_scatter(&whole, &mut part, Reduce::Sum))?;
+                own.run(stream, |calls| calls.broadcast(&mut part, 0))?.synchronize()?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes one communicator of the ranks that give each `color`, ordered by `key` and then by
+    /// rank. Every rank must call it; one that gives no colour gets no communicator.
+    pub fn split(&self, color: Option<u32>, key: u32) -> Result<Option<Self>> {
+        let choices = self.exchange("split", &[color.map_or(u64::MAX, u64::from), key.into()])?;
+        let choice = |rank: usize| (choices[2 * rank], choices[2 * rank + 1]);
+        let same_color = |&rank: &usize| color.map(u64::from) == Some(choice(rank).0);
+        let mut members: Vec<usize> = (0..self.world()).filter(same_color).collect();
+        members.sort_by_key(|&rank| choice(rank).1);
+
+        let (link, patience) = (&self.member.health.link, self.runtime().settings().join_deadline);
+        let split = || self.blocking_call("split", || link.split(&members, patience));
+        let Some(rank) = members.iter().position(|&rank| rank == self.rank()) else {
+            return split().map(|_| None);
+        };
+        let left_out = || Error::Unavailable("the split left this rank out".into());
+        Self::connect(self.runtime(), rank, members.len(), || split()?.ok_or_else(left_out)).map(Some)
+    }
+
+    /// Registers a pool made with [`PoolOptions::registered`](crate::PoolOptions::registered), so
+    /// that NCCL may skip its own copies. If one rank passes registered buffers to a call, all must.
+    pub fn register(&self, pool: &Pool, registration: Registration) -> Result<()> {
+        let (address, bytes) = pool.registered_range(self.runtime())?;
+        let (link, window) = (&self.member.health.link, registration == Registration::Window);
+        let register = || self.blocking_call("register", || link.register(address, bytes, window));
+        let token = self.runtime().charge("NCCL", register)?;
+        self.runtime().shared.state().registrations.entry(pool.id()).or_default().push(token);
+        Ok(())
+    }
+
+    /// Makes a call that waits for peers on the host, under the watchdog's deadline.
+    fn blocking_call<R>(&self, name: &'static str, call: impl FnOnce() -> Result<R>) -> Result<R> {
+        let _turn = crate::lock(&self.member.turn);
+        self.member.health.begin_call(name, false)?;
+        let outcome = call();
+        self.member.health.end_call(None).and(outcome)
+    }
+
+    fn runtime(&self) -> &Runtime {
+        &self.member.health.runtime
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.world())
+    }
+}

@@ -1,0 +1,210 @@
+//! A capture under way, begun by us or by the application.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, Weak};
+
+use ebbtide_core::{BlockId, Request, StreamId};
+
+use super::{Graph, GraphPool};
+use crate::backend::{AccessKind, RawGraph};
+use crate::comm::Member;
+use crate::{Error, Result, Runtime, Stream, background, lock};
+
+/// What a stream knows of its capture.
+pub(crate) struct Session {
+    /// The driver's id, if the application began it.
+    foreign: Option<u64>,
+    capture: Weak<Capture>,
+}
+
+/// Everything that a graph needs, gathered while it is captured and kept while it exists.
+pub(crate) struct Capture {
+    pub(super) pool: GraphPool,
+    /// The stream, if the application began the capture and so launches the graph unseen.
+    foreign: Option<StreamId>,
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    /// Allocated in this capture. An id may since have gone to a block of another pool.
+    made: BTreeSet<BlockId>,
+    retained: BTreeMap<BlockId, AccessKind>,
+    members: Vec<Arc<Member>>,
+}
+
+impl Capture {
+    pub(super) fn runtime(&self) -> &Runtime {
+        &self.pool.inner.open.runtime
+    }
+
+    pub fn allocate(&self, request: Request) -> Result<(BlockId, u64)> {
+        let shared = &self.runtime().shared;
+        let lane = shared.state().heap.lane(self.pool.inner.open.id, None);
+        let served = shared.allocate_slowly(&Request { lane, ..request }, None)?;
+        lock(&self.held).made.insert(served.0);
+        Ok(served)
+    }
+
+    pub fn note_use(&self, block: BlockId, kind: AccessKind) -> Result<()> {
+        let shared = &self.runtime().shared;
+        {
+            let mut held = lock(&self.held);
+            let heap = &mut shared.state().heap;
+            heap.check_usable(block)?;
+            if held.made.contains(&block) && heap.is_in(block, self.pool.inner.open.id) {
+                return Ok(());
+            }
+            let known = held.retained.entry(block).or_insert_with(|| {
+                heap.retain(block);
+                kind
+            });
+            *known = kind.max(*known);
+        }
+        // No launch will be ordered for us, so other streams' uses must end before there is one.
+        while let Some(stream) = self.foreign {
+            let Some(stamp) = shared.state().heap.conflict(block, stream, kind)? else { break };
+            match shared.wait_on_host(stamp, "another stream's use of a captured buffer") {
+                // That stream is being captured too, and the application orders the two.
+                Err(Error::Capture(_)) => break,
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn note_member(&self, member: &Arc<Member>) {
+        let members = &mut lock(&self.held).members;
+        if !members.iter().any(|known| Arc::ptr_eq(known, member)) {
+            members.push(member.clone());
+        }
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let retained = std::mem::take(&mut lock(&self.held).retained);
+        let heap = &mut self.runtime().shared.state().heap;
+        retained.into_keys().for_each(|block| heap.unretain(block));
+    }
+}
+
+/// Keeps a capture for as long as the application's graph exists. The driver drops it in a
+/// callback that may make no device call.
+struct Token(Option<Arc<Capture>>);
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        background::tear_down(self.0.take(), drop);
+    }
+}
+
+/// Our own capture of a stream, which ends on every path, panics included.
+struct Capturing<'a> {
+    stream: &'a Stream,
+    pool: &'a GraphPool,
+    begun: bool,
+}
+
+impl Capturing<'_> {
+    fn end(&mut self) -> Result<RawGraph> {
+        self.begun = false;
+        let backend = &self.stream.shared().backend;
+        self.stream.runtime().charge("graphs", || backend.end_capture(self.stream.raw()))
+    }
+}
+
+impl Drop for Capturing<'_> {
+    fn drop(&mut self) {
+        let (inner, shared) = (&self.stream.inner, self.stream.shared());
+        if self.begun
+            && let Ok(unwanted) = self.end()
+        {
+            shared.backend.destroy_graph(unwanted);
+        }
+        shared.state().heap.timeline.set_capturing(inner.id, false);
+        *lock(&inner.capture) = None;
+        inner.may_capture.store(inner.device.is_watched(), Relaxed);
+        self.pool.inner.capturing.store(false, Release);
+    }
+}
+
+impl Stream {
+    /// Records, and does not run, the work that `record` queues on this stream.
+    ///
+    /// Its allocations come from `pool`, and its collectives run on this stream. Work on other
+    /// streams is not captured, and they cannot wait for this one meanwhile. Copies to and from
+    /// the host are errors. If `record` fails, the stream is as it was.
+    pub fn capture<R, E: From<Error>>(
+        &self,
+        pool: &GraphPool,
+        record: impl FnOnce() -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let _span = tracing::debug_span!("capture").entered();
+        let capture = Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
+        let mut capturing = self.begin_capture(&capture)?;
+        let result = record();
+        let Held { made, retained, members } = &*lock(&capture.held);
+        // Even after a failure: other graphs of the pool may overwrite what is still alive.
+        lock(&pool.inner.escaped).extend(made);
+        let result = result?;
+        let graph = Graph {
+            raw: capturing.end()?,
+            blocks: retained.iter().map(|(&block, &kind)| (block, kind)).collect(),
+            members: members.clone(),
+            capture: capture.clone(),
+        };
+        Ok((graph, result))
+    }
+
+    fn begin_capture<'a>(&'a self, capture: &'a Arc<Capture>) -> Result<Capturing<'a>> {
+        let (shared, pool) = (self.shared(), &capture.pool);
+        self.runtime().check_owns(capture.runtime(), "graph pool")?;
+        self.refuse_in_capture("another capture")?;
+        // Earlier work must have a fence, for others to reuse its blocks during the capture.
+        self.fence()?;
+        let mut session = lock(&self.inner.capture);
+        let taken = session.as_ref().is_some_and(|session| session.foreign.is_none());
+        if taken || pool.inner.capturing.swap(true, Acquire) {
+            return Err(Error::Capture("the stream or the pool is in another capture".into()));
+        }
+        *session = Some(Session { foreign: None, capture: Arc::downgrade(capture) });
+        drop(session);
+        let mut capturing = Capturing { stream: self, pool, begun: false };
+        self.inner.may_capture.store(true, Relaxed);
+        shared.state().heap.timeline.set_capturing(self.inner.id, true);
+        shared.backend.begin_capture(self.raw())?;
+        capturing.begun = true;
+        Ok(capturing)
+    }
+
+    /// The capture that work on this stream now goes into.
+    #[inline]
+    pub(crate) fn current_capture(&self) -> Result<Option<Arc<Capture>>> {
+        if !self.inner.may_capture.load(Relaxed) {
+            return Ok(None);
+        }
+        self.shared().backend.capture_id(self.raw())?.map_or(Ok(None), |id| self.join_capture(id))
+    }
+
+    #[cold]
+    fn join_capture(&self, id: u64) -> Result<Option<Arc<Capture>>> {
+        let mut session = lock(&self.inner.capture);
+        if let Some(session) = session.as_ref().filter(|known| known.foreign.unwrap_or(id) == id) {
+            return Ok(session.capture.upgrade());
+        }
+        let pool = self.runtime().graph_pool();
+        let capture = Arc::new(Capture { pool, foreign: Some(self.inner.id), held: Mutex::default() });
+        self.shared().backend.tie_to_capture(self.raw(), Box::new(Token(Some(capture.clone()))))?;
+        *session = Some(Session { foreign: Some(id), capture: Arc::downgrade(&capture) });
+        Ok(Some(capture))
+    }
+
+    pub(crate) fn refuse_in_capture(&self, what: &str) -> Result<()> {
+        match self.current_capture()? {
+            Some(_) => Err(Error::Capture(format!("{what} cannot be captured"))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Graphs: work captured once and launched many times.
+//!
+//! A capture covers one stream, so inside it stream order alone decides reuse. Its allocations come
+//! from a pinned pool, whose graphs never run at the same time. Buffers from outside are retained,
+//! and each launch counts as a use of them.
+
+mod capture;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+pub(crate) use capture::{Capture, Session};
+use ebbtide_core::{BlockId, PoolKind, PoolSpec, Span};
+
+use crate::backend::{AccessKind, RawGraph};
+use crate::comm::Member;
+use crate::pool::OpenPool;
+use crate::{PoolStats, Result, Runtime, Stream, lock};
+
+/// The memory that captures allocate from. Clones are handles to it.
+///
+/// Graphs that share a pool share its memory, so it is about as large as the largest one needs,
+/// and their launches are ordered one after another. A buffer that is allocated in a capture and
+/// outlives it holds its result only until *another* graph of the pool is launched; allocate
+/// outputs before the capture to keep them longer.
+#[derive(Clone)]
+pub struct GraphPool {
+    inner: Arc<GraphPoolInner>,
+}
+
+struct GraphPoolInner {
+    open: OpenPool,
+    capturing: AtomicBool,
+    /// Blocks that outlived their capture, and which any launch may overwrite. It is locked for
+    /// the whole of a launch, which is what puts launches in one order.
+    escaped: Mutex<BTreeSet<BlockId>>,
+}
+
+impl Runtime {
+    /// Makes an empty pool for captures. Its pages return once it and its graphs are dropped.
+    pub fn graph_pool(&self) -> GraphPool {
+        let spec = PoolSpec { name: "graph".into(), kind: PoolKind::Graph, cap: u64::MAX };
+        let open = OpenPool::new(self, spec);
+        GraphPool {
+            inner: Arc::new(GraphPoolInner { open, capturing: false.into(), escaped: Mutex::default() }),
+        }
+    }
+}
+
+impl GraphPool {
+    /// Its counters.
+    pub fn stats(&self) -> PoolStats {
+        let OpenPool { runtime, id } = &self.inner.open;
+        let heap = &mut runtime.shared.state().heap;
+        heap.settle();
+        heap.pool_stats(*id)
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphPool").finish_non_exhaustive()
+    }
+}
+
+/// Captured work. It keeps its pool, the buffers that it uses and its communicators alive.
+///
+/// ```
+/// let runtime = ebbtide::Runtime::builder().open()?;
+/// let stream = runtime.stream()?;
+/// let (mut input, mut output) = (stream.alloc::<u32>(2)?, stream.alloc::<u32>(2)?);
+/// let (graph, ()) = stream.capture(&runtime.graph_pool(), || {
+///     let mut scratch = stream.alloc(2)?;
+///     stream.copy(&input, &mut scratch)?;
+///     stream.copy(&scratch, &mut output)
+/// })?;
+///
+/// stream.write(&[4, 2], &mut input)?;
+/// graph.launch(&stream)?;
+/// assert_eq!(stream.read(&output)?, [4, 2]);
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+pub struct Graph {
+    raw: RawGraph,
+    blocks: Vec<(BlockId, AccessKind)>,
+    members: Vec<Arc<Member>>,
+    capture: Arc<Capture>,
+}
+
+impl Graph {
+    /// Queues the graph on any stream of its runtime, after earlier conflicting uses of its
+    /// buffers. If it has collectives, every rank must launch its own.
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        let pool = &self.capture.pool.inner;
+        let (shared, id) = (stream.shared(), pool.open.id);
+        pool.open.runtime.check_owns(stream.runtime(), "stream")?;
+        stream.refuse_in_capture("launching a graph")?;
+        self.members.iter().try_for_each(|member| member.check())?;
+
+        let mut escaped = lock(&pool.escaped);
+        let mut blocks = self.blocks.clone();
+        {
+            let heap = &mut shared.state().heap;
+            escaped.retain(|&block| heap.is_in(block, id));
+            escaped.iter().for_each(|&block| heap.retain(block));
+            blocks.extend(escaped.iter().map(|&block| (block, AccessKind::Write)));
+        }
+        let outcome = self.launch_tracked(stream, &blocks);
+        let mut state = shared.state();
+        escaped.iter().for_each(|&block| state.heap.unretain(block));
+        drop((state, escaped));
+        outcome?;
+        self.members.iter().try_for_each(|member| member.watch_graph(stream))
+    }
+
+    fn launch_tracked(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
+        let (shared, pool, on) = (stream.shared(), self.capture.pool.inner.open.id, stream.inner.id);
+        loop {
+            let Some(stamp) = shared.state().heap.debt_before(pool, on) else { break };
+            stream.order_after(stamp)?;
+        }
+        stream.begin_accesses(blocks)?;
+        let outcome = shared.backend.launch(self.raw, stream.raw());
+        let heap = &mut shared.state().heap;
+        blocks.iter().for_each(|&(block, kind)| heap.end_access(block, on, kind, Span::Queued));
+        heap.add_debt(pool, heap.timeline.now(on));
+        outcome
+    }
+}
+
+impl Drop for Graph {
+    /// NCCL needs a graph to go before its communicator, which the fields still hold here.
+    fn drop(&mut self) {
+        self.capture.runtime().shared.backend.destroy_graph(self.raw);
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("buffers", &self.blocks.len()).finish_non_exhaustive()
+    }
+}

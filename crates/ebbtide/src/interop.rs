@@ -1,0 +1,138 @@
+//! Working inside an application that uses cudarc.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs,
+    PushKernelArg, SyncOnDrop,
+};
+
+use crate::backend::cuda::CudaBackend;
+use crate::backend::{AccessKind, RawStream};
+use crate::{Access, Buffer, Element, Error, Readable, Result, Runtime, Stream, View, ViewMut};
+
+impl Runtime {
+    fn cuda(&self) -> Result<&CudaBackend> {
+        self.shared.backend_as().ok_or_else(|| not_cuda(self))
+    }
+
+    /// The CUDA context that it runs on.
+    pub fn cuda_context(&self) -> Result<&Arc<CudaContext>> {
+        self.cuda().map(CudaBackend::context)
+    }
+
+    /// Tracks one of the application's own streams, for as long as the result or a buffer from it
+    /// lives. Attaching a stream again gives the same [`Stream`].
+    pub fn attach(&self, stream: &Arc<CudaStream>) -> Result<Stream> {
+        Ok(self.watched(self.cuda()?.adopt(stream.clone())?))
+    }
+
+    /// As [`Runtime::attach`], for a bare handle.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a stream, and stay one until the result and its buffers are dropped and
+    /// calls that other threads had begun on this runtime have returned.
+    pub unsafe fn attach_raw(&self, stream: CUstream) -> Result<Stream> {
+        // SAFETY: the caller's promise.
+        Ok(self.watched(unsafe { self.cuda()?.adopt_raw(stream) }?))
+    }
+
+    fn watched(&self, raw: RawStream) -> Stream {
+        let stream = Stream::from_raw(self, raw);
+        stream.watch_for_captures();
+        stream
+    }
+}
+
+impl Stream {
+    /// The same stream, for cudarc's calls.
+    ///
+    /// From then on each allocation asks the driver whether the stream is being captured, which
+    /// adds about 20 ns.
+    pub fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
+        let stream = self.inner.cuda.as_ref().ok_or_else(|| not_cuda(self.runtime()))?;
+        self.watch_for_captures();
+        Ok(stream)
+    }
+}
+
+fn not_cuda(runtime: &Runtime) -> Error {
+    Error::Unsupported(format!("the {} backend has no CUDA handles", runtime.device().backend))
+}
+
+impl<T: Element> View<'_, T> {
+    /// cudarc says which stream will use a buffer, but not when the work has been queued, and
+    /// takes no error. So the use is left open, and an error is left on the context with a null
+    /// address.
+    fn for_cudarc<'s>(self, on: &'s CudaStream, kind: AccessKind) -> (CUdeviceptr, SyncOnDrop<'s>) {
+        let runtime = self.storage.stream.runtime();
+        let known = Stream::find(&runtime.shared.state().streams, RawStream(on.cu_stream() as u64));
+        let outcome = match known {
+            Some(stream) => {
+                self.access(&stream, kind).map(|access| (access.leave_open(), SyncOnDrop::Record(None)))
+            }
+            // Nothing keeps this stream alive for a later fence, so its work must end in this call.
+            // SAFETY: `on` outlives this borrow, and so the attachment.
+            None => unsafe { runtime.attach_raw(on.cu_stream()) }.and_then(|stream| {
+                tracing::warn!("synchronising a stream that was not given to Runtime::attach");
+                let address = self.access(&stream, kind)?.address();
+                let captured = stream.current_capture()?.is_some();
+                Ok((address, SyncOnDrop::Sync((!captured).then_some(on))))
+            }),
+        };
+        outcome.unwrap_or_else(|error| {
+            tracing::error!(%error, "cannot hand a buffer to cudarc");
+            on.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+            (0, SyncOnDrop::Record(None))
+        })
+    }
+}
+
+macro_rules! device_ptr {
+    ($($type:ty),*) => {$(
+        impl<T: Element> DeviceSlice<T> for $type {
+            fn len(&self) -> usize {
+                self.view().len()
+            }
+
+            /// # Panics
+            ///
+            /// If the buffer is not on the CUDA backend; the trait leaves no other way.
+            fn stream(&self) -> &Arc<CudaStream> {
+                let stream = self.view().storage.stream.cuda_stream();
+                stream.expect("cudarc was given a buffer that is not on the CUDA backend")
+            }
+        }
+
+        impl<T: Element> DevicePtr<T> for $type {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                self.view().for_cudarc(stream, AccessKind::Read)
+            }
+        }
+    )*};
+}
+
+macro_rules! device_ptr_mut {
+    ($($type:ty),*) => {$(
+        impl<T: Element> DevicePtrMut<T> for $type {
+            fn device_ptr_mut<'a>(
+                &'a mut self,
+                stream: &'a CudaStream,
+            ) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                self.view().for_cudarc(stream, AccessKind::Write)
+            }
+        }
+    )*};
+}
+
+device_ptr!(Buffer<T>, View<'_, T>, ViewMut<'_, T>);
+device_ptr_mut!(Buffer<T>, ViewMut<'_, T>);
+
+// SAFETY: it pushes a device address, which the guard keeps in place until after the launch.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Access<'_>> for LaunchArgs<'a> {
+    fn arg(&mut self, access: &'b Access<'_>) -> &mut Self {
+        self.arg(&access.address)
+    }
+}

@@ -1,0 +1,230 @@
+//! Fences and waits: the device calls that the timeline's knowledge rests on.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use ebbtide_core::{Stamp, StreamId, Ticket};
+
+use super::Shared;
+use crate::backend::{RawEvent, RawStream};
+use crate::stream::{DeviceStream, StreamInner};
+use crate::{Error, Result};
+
+/// Events are made until there are this many; after that, finished ones are looked for first.
+const EVENTS_BEFORE_POLLING: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct StreamSlot {
+    /// `None` once the stream has ended and has its last fence.
+    pub device: Option<Arc<DeviceStream>>,
+    pub handle: Weak<StreamInner>,
+}
+
+impl Shared {
+    /// A claim on a fence that covers the work, recorded now if need be. `None` if the host has
+    /// seen the work finish.
+    pub fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
+        let (ticket, stream) = loop {
+            let mut state = self.state();
+            let timeline = &mut state.heap.timeline;
+            if timeline.seen(stamp) {
+                return Ok(None);
+            }
+            if let Some(ticket) = timeline.claim(stamp) {
+                return Ok(Some(ticket));
+            }
+            if timeline.is_capturing(stamp.stream) {
+                return Err(capturing());
+            }
+            let Some(stream) = state.streams[stamp.stream.index()].device.clone() else {
+                return Err(Error::Unavailable("the stream has ended".into()));
+            };
+            if let Some(ticket) = state.heap.timeline.begin_fence(stamp.stream) {
+                break (ticket, stream);
+            }
+            drop(state);
+            self.find_event()?;
+        };
+        let outcome = self.record(RawEvent(ticket.event), &stream);
+        let mut state = self.state();
+        // Our own capture may have begun meanwhile; it marks the stream before it does.
+        match outcome.and_then(|()| match state.heap.timeline.is_capturing(stamp.stream) {
+            true => Err(capturing()),
+            false => Ok(()),
+        }) {
+            Ok(()) => {
+                state.heap.timeline.recorded(&ticket);
+                Ok(Some(ticket))
+            }
+            Err(error) => {
+                state.heap.timeline.hand_back(ticket);
+                Err(error)
+            }
+        }
+    }
+
+    /// Records an event, unless the application is capturing the stream, where it would never
+    /// fire. A capture can begin at any moment, hence the second look.
+    fn record(&self, event: RawEvent, stream: &DeviceStream) -> Result<()> {
+        let check = || match stream.is_watched() && self.backend.capture_id(stream.raw)?.is_some() {
+            true => Err(capturing()),
+            false => Ok(()),
+        };
+        check()?;
+        self.backend.record(event, stream.raw)?;
+        check()
+    }
+
+    /// Adds to the pool an event whose fence has finished, or else new ones.
+    fn find_event(&self) -> Result<()> {
+        let (made, streams) = {
+            let timeline = &self.state().heap.timeline;
+            (timeline.events().len(), timeline.streams().collect::<Vec<_>>())
+        };
+        if made >= EVENTS_BEFORE_POLLING {
+            let mut found = false;
+            for stream in streams {
+                found |= self.poll_stream(stream)?;
+            }
+            if found {
+                return Ok(());
+            }
+        }
+        // Several at a time, so that a host that runs far ahead does not poll at every fence.
+        for _ in 0..(made / 4).clamp(1, 64) {
+            let event = self.backend.create_event()?;
+            self.state().heap.timeline.add_event(event.0);
+        }
+        Ok(())
+    }
+
+    /// Puts a fence after everything that the stream has been given, and returns that work.
+    pub fn fence_now(&self, stream: StreamId) -> Result<Stamp> {
+        let stamp = self.state().heap.timeline.now(stream);
+        self.ensure_fence(stamp).map(|()| stamp)
+    }
+
+    pub fn ensure_fence(&self, stamp: Stamp) -> Result<()> {
+        if let Some(ticket) = self.fence(stamp)? {
+            self.state().heap.timeline.hand_back(ticket);
+        }
+        Ok(())
+    }
+
+    /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
+    pub fn order_after(&self, (stream, raw): (StreamId, RawStream), stamp: Stamp) -> Result<()> {
+        if self.state().heap.timeline.ordered(Some(stream), stamp) {
+            return Ok(());
+        }
+        let Some(ticket) = self.fence(stamp)? else { return Ok(()) };
+        let outcome = self.backend.wait(raw, RawEvent(ticket.event));
+        let timeline = &mut self.state().heap.timeline;
+        match outcome {
+            Ok(()) => timeline.waited(stream, ticket),
+            Err(_) => timeline.hand_back(ticket),
+        }
+        outcome
+    }
+
+    /// Whether the work finishes within `patience`.
+    pub fn finishes(&self, stamp: Stamp, patience: Duration) -> Result<bool> {
+        self.fence(stamp)?.map_or(Ok(true), |ticket| self.observe(ticket, patience))
+    }
+
+    fn observe(&self, ticket: Ticket, patience: Duration) -> Result<bool> {
+        let outcome = self.backend.finished(RawEvent(ticket.event), patience);
+        let timeline = &mut self.state().heap.timeline;
+        match outcome {
+            Ok(true) => timeline.observed(ticket),
+            _ => timeline.hand_back(ticket),
+        }
+        outcome
+    }
+
+    /// Blocks until the work has finished, or the deadline has passed.
+    pub fn wait_on_host(&self, stamp: Stamp, what: &'static str) -> Result<()> {
+        let deadline = self.settings.deadline;
+        if self.finishes(stamp, deadline)? {
+            return Ok(());
+        }
+        // A stuck collective has the same deadline. Its watchdog can name it and free the stream.
+        let watched = self.state().failures.any_watched();
+        if watched && self.finishes(stamp, self.settings.shutdown_deadline.min(deadline))? {
+            return Ok(());
+        }
+        self.check_failures(stamp.stream)?;
+        Err(Error::Timeout { what, after: deadline })
+    }
+
+    /// Fails if the stream's results may come from a collective that did not succeed.
+    pub fn check_failures(&self, stream: StreamId) -> Result<()> {
+        let state = &mut *self.state();
+        state.failures.check_stream(&state.heap.timeline, stream)
+    }
+
+    /// Learns which of the stream's fences have finished, and says whether any had.
+    pub fn poll_stream(&self, stream: StreamId) -> Result<bool> {
+        let Some(newest) = self.state().heap.timeline.claim_newest(stream) else {
+            return Ok(false);
+        };
+        let last = newest.stamp;
+        if self.observe(newest, Duration::ZERO)? {
+            return Ok(true);
+        }
+        let mut progress = false;
+        loop {
+            let mut state = self.state();
+            let Some(oldest) = state.heap.timeline.claim_oldest(stream) else { break };
+            if oldest.stamp.epoch >= last.epoch {
+                state.heap.timeline.hand_back(oldest);
+                break;
+            }
+            drop(state);
+            if !self.observe(oldest, Duration::ZERO)? {
+                break;
+            }
+            progress = true;
+        }
+        Ok(progress)
+    }
+
+    /// Learns how much of this work has finished, giving it `patience` in all. A stream that is
+    /// being captured can take no new fence, but its earlier ones still count.
+    pub fn poll(&self, work: &[Stamp], patience: Duration) -> Result<()> {
+        let mut fenced = Vec::with_capacity(work.len());
+        for &stamp in work {
+            match self.ensure_fence(stamp) {
+                Ok(()) => fenced.push(stamp),
+                Err(Error::Capture(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if !patience.is_zero() {
+            let began = Instant::now();
+            for stamp in fenced {
+                let left = patience.saturating_sub(began.elapsed());
+                self.finishes(stamp, left.max(Duration::from_micros(1)))?;
+            }
+        }
+        work.iter().try_for_each(|stamp| self.poll_stream(stamp.stream).map(drop))
+    }
+
+    /// Gives streams that have ended their last fence, after which the device can forget them.
+    pub fn close_ended_streams(&self) {
+        let ended: Vec<Stamp> = self.state().heap.timeline.ended().collect();
+        for stamp in ended {
+            if self.ensure_fence(stamp).is_ok() {
+                let mut state = self.state();
+                // The index may have a new stream by now.
+                let same = state.heap.timeline.now(stamp.stream) == stamp;
+                let device = state.streams[stamp.stream.index()].device.take_if(|_| same);
+                drop(state);
+                drop(device);
+            }
+        }
+    }
+}
+
+fn capturing() -> Error {
+    Error::Capture("a stream that is being captured cannot be fenced or waited for".into())
+}

@@ -1,0 +1,144 @@
+//! Returning pages and addresses to the driver.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ebbtide_core::{PageHandle, Release};
+
+use super::Shared;
+use crate::Result;
+
+/// How long a trim waits for work. Even on an idle stream, a new fence takes a moment to fire.
+pub(super) const GRACE: Duration = Duration::from_millis(10);
+
+/// Idle pages come in whole pieces, so a trim for headroom asks for this much more.
+const HEADROOM_MARGIN: u64 = 64 << 20;
+
+impl Shared {
+    /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.
+    pub fn release_idle(&self, bytes: u64) -> Result<u64> {
+        let _span = tracing::debug_span!("trim").entered();
+        let swept = self.sweep(GRACE)?;
+        let orders = self.state().heap.take_idle_up_to(bytes);
+        Ok(swept + self.release(orders)?)
+    }
+
+    /// Makes sure that the cache does not starve a library that allocates from the driver.
+    pub fn ensure_headroom(&self) -> Result<()> {
+        match self.settings.headroom.saturating_sub(self.backend.free_bytes()?) {
+            0 => Ok(()),
+            short => self.release_idle(short.saturating_add(HEADROOM_MARGIN)).map(drop),
+        }
+    }
+
+    /// Finds out what has finished, then lets go of what nobody can use any more: old addresses,
+    /// ended streams and closed pools. Returns the bytes released.
+    pub fn sweep(&self, patience: Duration) -> Result<u64> {
+        self.close_ended_streams();
+        let (mut work, ended): (Vec<_>, Vec<_>) = {
+            let heap = &mut self.state().heap;
+            heap.settle();
+            (heap.unfinished(), heap.timeline.ended().collect())
+        };
+        self.poll(&ended, Duration::ZERO)?;
+        self.poll(&work, patience)?;
+        // Blocks that have just settled took their own stream's present epoch.
+        work = {
+            let heap = &mut self.state().heap;
+            heap.settle();
+            heap.unfinished().into_iter().filter(|stamp| !work.contains(stamp)).collect()
+        };
+        self.poll(&work, patience)?;
+        self.unmap_retired()?;
+        let orphans = std::mem::take(&mut self.state().orphans);
+        orphans.into_iter().map(|page| self.release_page(page)).fold(Ok(()), Result::and)?;
+        self.release_closed_pools()
+    }
+
+    /// The upkeep that follows a growth. It can wait, so a failure here does not fail the request.
+    pub(super) fn tidy(&self) {
+        let due = self.state().heap.addresses_due();
+        let addresses = due.map_or(Ok(()), |work| {
+            self.poll(&work, Duration::ZERO)?;
+            self.unmap_retired()
+        });
+        if let Err(error) = addresses.and_then(|()| self.release_closed_pools()) {
+            tracing::warn!(%error, "could not give unused pages back");
+        }
+    }
+
+    pub fn unmap_retired(&self) -> Result<()> {
+        let orders = self.state().heap.take_retired();
+        self.release(orders).map(drop)
+    }
+
+    fn release_closed_pools(&self) -> Result<u64> {
+        let mut released = 0;
+        let closed = self.state().heap.closed_pools();
+        for pool in closed {
+            let mut state = self.state();
+            if state.heap.is_closed_and_drained(pool) {
+                if let Some(registrations) = state.registrations.get_mut(&pool) {
+                    // An empty entry tells other threads that this one is still deregistering.
+                    let registrations = std::mem::take(registrations);
+                    if registrations.is_empty() {
+                        continue;
+                    }
+                    drop(state);
+                    drop(registrations);
+                    state = self.state();
+                    state.registrations.remove(&pool);
+                }
+                state.heap.unpin(pool);
+            }
+            let orders = state.heap.take_idle_of(pool);
+            drop(state);
+            released += self.release(orders)?;
+        }
+        Ok(released)
+    }
+
+    /// Carries out every order, and returns the bytes released or the first error.
+    pub fn release(&self, orders: Vec<Release>) -> Result<u64> {
+        let (mut released, mut outcome) = (0, Ok(()));
+        for order in orders {
+            let mut step = self.backend.unmap(order.address, order.bytes);
+            let unmapped = step.is_ok();
+            if let Some(page) = order.handle.filter(|_| unmapped) {
+                step = self.release_page(page);
+                released += order.bytes;
+            }
+            self.state().heap.finish_release(order, unmapped);
+            outcome = outcome.and(step);
+        }
+        outcome.map(|()| released)
+    }
+
+    pub fn release_page(&self, page: PageHandle) -> Result<()> {
+        self.backend.release_page(page).inspect_err(|_| self.state().orphans.push(page))
+    }
+
+    pub(super) fn start_idle_release(
+        this: &Arc<Self>,
+        period: Duration,
+        stopped: Receiver<()>,
+    ) -> Result<()> {
+        let runtime: Weak<Self> = Arc::downgrade(this);
+        crate::background::spawn("idle-release", move || {
+            while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
+                && let Some(shared) = runtime.upgrade()
+            {
+                if let Err(error) = shared.release_unneeded() {
+                    tracing::warn!(%error, "could not release idle pages");
+                }
+            }
+        })
+    }
+
+    fn release_unneeded(&self) -> Result<u64> {
+        self.sweep(GRACE)?;
+        let orders = self.state().heap.take_unneeded();
+        self.release(orders)
+    }
+}

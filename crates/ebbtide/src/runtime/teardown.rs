@@ -1,0 +1,81 @@
+//! The end of a runtime: once its streams have drained, everything goes back to the driver.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebbtide_core::Heap;
+
+use super::reclaim::GRACE;
+use super::{Shared, State};
+use crate::backend::{Backend, RawEvent};
+use crate::{Result, background};
+
+struct Remains {
+    backend: Arc<dyn Backend>,
+    state: State,
+    addresses: Range<u64>,
+    /// The last fence of each stream; `None` if one could not be had.
+    last_fences: Option<Vec<RawEvent>>,
+    deadline: Duration,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let work: Vec<_> = self.state().heap.timeline.ended().collect();
+        let fences: Result<Vec<_>> = work.into_iter().map(|stamp| self.fence(stamp)).collect();
+        let mut state = self.state();
+        let empty = State::new(Heap::new(0..0, state.heap.policy));
+        let remains = Remains {
+            backend: self.backend.clone(),
+            state: std::mem::replace(&mut *state, empty),
+            addresses: self.addresses.clone(),
+            last_fences: fences.ok().map(|fences| {
+                fences.into_iter().flatten().map(|ticket| RawEvent(ticket.event)).collect()
+            }),
+            deadline: self.settings.deadline,
+        };
+        if remains.drains(GRACE) {
+            return remains.release();
+        }
+        background::tear_down(remains, |remains| {
+            if remains.drains(remains.deadline) {
+                return remains.release();
+            }
+            tracing::warn!("a runtime's work never finished, so its memory stays mapped");
+            std::mem::forget(remains);
+        });
+    }
+}
+
+impl Remains {
+    fn drains(&self, patience: Duration) -> bool {
+        let began = Instant::now();
+        let finished = |&event: &RawEvent| {
+            let left = patience.saturating_sub(began.elapsed());
+            matches!(self.backend.finished(event, left), Ok(true))
+        };
+        self.last_fences.as_ref().is_some_and(|fences| fences.iter().all(finished))
+    }
+
+    fn release(mut self) {
+        let backend = &*self.backend;
+        // There is no later chance, so each step gets a second one now.
+        let insist = |step: &dyn Fn() -> Result<()>| {
+            if let Err(error) = step().or_else(|_| step()) {
+                tracing::warn!(%error, "could not give a closing runtime's memory back");
+            }
+        };
+        self.state.registrations.clear();
+        for (address, bytes, page) in self.state.heap.all_mappings() {
+            insist(&|| backend.unmap(address, bytes));
+            self.state.orphans.extend(page);
+        }
+        for &page in &self.state.orphans {
+            insist(&|| backend.release_page(page));
+        }
+        let Range { start, end } = self.addresses;
+        insist(&|| backend.free_addresses(start, end - start));
+        self.state.heap.timeline.events().for_each(|event| backend.destroy_event(RawEvent(event)));
+    }
+}

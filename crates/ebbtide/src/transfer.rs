@@ -1,0 +1,81 @@
+//! Fills, and copies on the device and to and from the host.
+
+use crate::backend::AccessKind::{Read, Write};
+use crate::{Buffer, Element, Error, Readable, Result, Stream, Writable};
+
+impl Stream {
+    /// Allocates a buffer and queues a copy of `data` into it.
+    #[track_caller]
+    pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
+        self.refuse_in_capture("a copy from the host")?;
+        let mut buffer = self.alloc(data.len())?;
+        self.write(data, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Queues a copy of `from`, which may be changed as soon as this returns.
+    pub fn write<B: Writable>(&self, from: &[B::Element], to: &mut B) -> Result<()> {
+        self.refuse_in_capture("a copy from the host")?;
+        check_lengths(from.len(), to.view().len())?;
+        let to = to.view().access(self, Write)?;
+        let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
+        if from.is_empty() {
+            return Ok(());
+        }
+        backend.upload(self.raw(), bytemuck::cast_slice(from), to.address(), deadline)
+    }
+
+    /// Waits for this stream, at most for the `deadline` setting, and returns the contents.
+    /// Fails if they may come from a collective that did not succeed.
+    pub fn read<B: Readable>(&self, from: &B) -> Result<Vec<B::Element>> {
+        self.refuse_in_capture("a copy to the host")?;
+        let from = from.view();
+        let access = from.access(self, Read)?;
+        let mut data = Vec::new();
+        data.try_reserve_exact(from.len()).map_err(|_| {
+            Error::InvalidArgument(format!("{} elements do not fit in host memory", from.len()))
+        })?;
+        // Waiting here, not in the copy, lets a stuck collective be named.
+        self.synchronize()?;
+        from.check_producer()?;
+        if !from.is_empty() {
+            data.resize(from.len(), bytemuck::Zeroable::zeroed());
+            let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
+            backend.download(self.raw(), access.address(), bytemuck::cast_slice_mut(&mut data), deadline)?;
+        }
+        Ok(data)
+    }
+
+    /// Queues setting every element to `value`.
+    pub fn fill<B: Writable>(&self, to: &mut B, value: B::Element) -> Result<()> {
+        let to = to.view();
+        let access = to.access(self, Write)?;
+        if to.is_empty() {
+            return Ok(());
+        }
+        let pattern = bytemuck::bytes_of(&value);
+        self.shared().backend.fill(self.raw(), access.address(), pattern, to.len() as u64)
+    }
+
+    /// Queues a copy between buffers of the same length.
+    pub fn copy<A, B>(&self, from: &A, to: &mut B) -> Result<()>
+    where
+        A: Readable,
+        B: Writable<Element = A::Element>,
+    {
+        let (from, to) = (from.view(), to.view());
+        check_lengths(from.len(), to.len())?;
+        let (source, target) = (from.access(self, Read)?, to.access(self, Write)?);
+        if from.is_empty() {
+            return Ok(());
+        }
+        self.shared().backend.copy(self.raw(), source.address(), target.address(), from.bytes())
+    }
+}
+
+fn check_lengths(from: usize, to: usize) -> Result<()> {
+    if from == to {
+        return Ok(());
+    }
+    Err(Error::InvalidArgument(format!("cannot copy {from} elements into {to}")))
+}

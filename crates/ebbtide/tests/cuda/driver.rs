@@ -1,0 +1,60 @@
+//! Living beside an application's contexts, default streams and captures.
+
+use std::thread;
+
+use ebbtide::cudarc::driver::result::ctx;
+use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use ebbtide::{Error, Runtime};
+
+use crate::processes::in_processes;
+use crate::{Outcome, on_gpu};
+
+/// Makes pages, events and staging memory, asks about events, and gives pages back.
+fn round_trip(runtime: &Runtime) -> ebbtide::Result<()> {
+    let stream = runtime.stream()?;
+    let values: Vec<u32> = (0..2_500_003).collect();
+    assert!(stream.read(&stream.upload(&values)?)? == values);
+    stream.synchronize()?;
+    runtime.trim()?;
+    runtime.account().map(drop)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_thread_works_during_a_global_capture_and_is_left_with_no_context() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let theirs = runtime.cuda_context()?.new_stream()?;
+        theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        let worker = thread::spawn(move || round_trip(&runtime).map(|()| ctx::get_current().map(|c| c.is_none())));
+        assert!(worker.join().map_err(|_| "the worker panicked")???);
+        assert!(theirs.end_capture(CUgraphInstantiate_flags(0))?.is_some());
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_legacy_stream_works_and_the_per_thread_stream_is_refused() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let refusal = runtime.attach(&runtime.cuda_context()?.per_thread_stream());
+        assert!(matches!(refusal, Err(Error::InvalidArgument(why)) if why.contains("per-thread")));
+
+        // SAFETY: the legacy stream lasts as long as its context.
+        let legacy = unsafe { runtime.attach_raw(std::ptr::null_mut()) }?;
+        let other = runtime.stream()?;
+        let mut wide = legacy.alloc::<u64>(1001)?;
+        legacy.fill(&mut wide, 5 << 32 | 5)?;
+        let gate = legacy.hold()?;
+        legacy.fill(&mut wide.slice_mut(1..1000)?, 1 << 40 | 3)?;
+        assert_eq!(other.read(&other.upload(&[1u8, 2])?)?, [1, 2], "a hold stops one stream");
+        assert!(!legacy.fence()?.is_finished()?);
+        drop(gate);
+
+        let mut expected = [5 << 32 | 5; 1001];
+        expected[1..1000].fill(1 << 40 | 3);
+        assert_eq!(other.read(&wide)?, expected);
+        Ok(())
+    })
+}

@@ -25,3 +25,4 @@ pub use file::write_whole;
 pub use recording::Recording;
 pub use timeline::Sample;
 pub use trace::{Op, Trace};
+pub use units::{Bytes, Count};

@@ -6,11 +6,11 @@ const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
 /// A byte count that displays in binary units.
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes(pub u64);
+pub struct Bytes(pub u64);
 
 impl Bytes {
     /// The largest unit that the count fills, and that unit's size.
-    pub fn unit(self) -> (&'static str, f64) {
+    pub(crate) fn unit(self) -> (&'static str, f64) {
         let power = self.0.max(1).ilog2() / 10;
         (UNITS[power as usize], (1u64 << (10 * power)) as f64)
     }
@@ -31,7 +31,7 @@ impl fmt::Display for Bytes {
 }
 
 /// A count that displays with thousands separators.
-pub(crate) struct Count(pub u64);
+pub struct Count(pub u64);
 
 impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

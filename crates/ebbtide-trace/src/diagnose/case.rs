@@ -21,7 +21,6 @@ pub(super) struct Case<'a> {
     pub peak: Level,
     /// Read at allocations, since only those are hurt by it.
     pub most_withheld: Level,
-    pub last: Level,
     /// Pools other than the default, such as CUDA graphs', as sorted `(start, end)`.
     private_ranges: Vec<(u64, u64)>,
 }
@@ -62,7 +61,6 @@ impl<'a> Case<'a> {
             peak_occupied,
             peak,
             most_withheld,
-            last,
             private_ranges,
         }
     }

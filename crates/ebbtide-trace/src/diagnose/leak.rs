@@ -127,9 +127,11 @@ impl<'a> Suspect<'a> {
 
 pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<Finding> {
     let mut groups = HashMap::<(Site, u64), Vec<&Life>>::default();
+    let mut nameless = Vec::new();
     for life in &case.ledger.lives {
         if sites.setup(life.origin) != Setup::Yes && !case.in_private_pool(life.address) {
             let site = sites.of(life.origin);
+            nameless.extend((!site.is_known()).then_some(life));
             groups
                 .entry((site, if site.is_known() { 0 } else { life.size }))
                 .or_default()
@@ -138,17 +140,20 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<Finding> {
     }
     let run = Clock::new(case.ledger.lives.iter());
     let significant = case.significance(100, 16 << 20);
-    let mut leaks: Vec<_> = (groups.into_iter())
-        .map(|((site, _), all)| Suspect::new(site, all))
-        .filter(|suspect| suspect.kept.len() >= REPEATS)
-        .map(|suspect| {
-            (
-                suspect.held().iter().map(|life| life.size).sum::<u64>(),
-                suspect,
-            )
-        })
-        .filter(|(bytes, suspect)| significant(*bytes) && suspect.is_leaking(case, sites, &run))
-        .collect();
+    let mut confirm = |((site, _), all)| {
+        let suspect = Suspect::new(site, all);
+        let bytes = suspect.held().iter().map(|life| life.size).sum();
+        (suspect.kept.len() >= REPEATS
+            && significant(bytes)
+            && suspect.is_leaking(case, sites, &run))
+        .then_some((bytes, suspect))
+    };
+    let mut leaks: Vec<_> = groups.into_iter().filter_map(&mut confirm).collect();
+    if leaks.iter().all(|(_, suspect)| suspect.site.is_known()) {
+        // Sizes that vary leave no group to suspect. Take all that came after the first free.
+        nameless.retain(|life| run.dropped_by(life.born) > 0);
+        leaks.extend(confirm(((Site::default(), 0), nameless)));
+    }
     leaks.sort_by_key(|(bytes, suspect)| (Reverse(*bytes), suspect.kept[0].born));
     leaks.truncate(MOST_FINDINGS);
     leaks

@@ -70,3 +70,45 @@ fn read_within(mut source: Box<dyn Read + '_>, limits: Limits) -> Result<Recordi
     };
     decode::decode(&document, root, limits)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_holds_after_decompression() {
+        let gzipped = include_bytes!("../../tests/snapshots/healthy.pickle.gz");
+        let just_above = gzipped.len() as u64 + 1;
+        for (limits, cause) in [
+            (
+                Limits {
+                    input_bytes: just_above,
+                    ..Limits::DEFAULT
+                },
+                "after decompression",
+            ),
+            (
+                Limits {
+                    parsed_bytes: just_above,
+                    ..Limits::DEFAULT
+                },
+                "in memory",
+            ),
+            (
+                Limits {
+                    records: 50,
+                    ..Limits::DEFAULT
+                },
+                "50 events",
+            ),
+        ] {
+            let message = read_within(Box::new(&gzipped[..]), limits)
+                .unwrap_err()
+                .to_string();
+            assert!(
+                message.contains("too large") && message.contains(cause),
+                "{message}"
+            );
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! `ebbtide replay`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use ebbtide::{BackendKind, Runtime};
+
+use crate::inspect::{Reports, check_outputs, name, open};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A PyTorch or ebbtide memory snapshot, plain or gzipped; - for standard input
+    file: PathBuf,
+    /// sim, which needs no GPU, or cuda
+    #[arg(long, default_value = "sim")]
+    backend: BackendKind,
+    /// The recorded device to play [default: the one with the longest history]
+    #[arg(long, value_name = "N")]
+    device: Option<u32>,
+    #[command(flatten)]
+    reports: Reports,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    check_outputs(args.reports.paths(), &[&args.file])?;
+    let recording = open(&args.file)?;
+    let runtime = Runtime::builder().backend(args.backend).open()?;
+    let replay = recording.replay(&runtime, args.device);
+    let replay = replay.with_context(|| format!("cannot replay {}", args.file.display()))?;
+    args.reports
+        .write(&replay, || replay.html(&name(&args.file)), false)
+}

@@ -1,0 +1,131 @@
+//! The HTML pages and the standalone chart.
+
+use std::process::Command;
+
+use ebbtide_trace::report::{ComparedMode, Comparison};
+
+use crate::job::Job;
+use crate::{MIB, fixture};
+
+const MARKUP: &str = "\"'><img src=x onerror=document.title=6*7>&amp;\u{1b}[2J";
+
+fn leak_named_with_markup() -> Job {
+    let mut job = Job::default();
+    job.alloc_many(MARKUP, 20, 64 * MIB);
+    job
+}
+
+fn comparison(text: &str) -> Comparison {
+    let mode = ComparedMode {
+        name: text.into(),
+        description: text.into(),
+        resident_bytes: 1024 * MIB,
+        peak_reserved_bytes: 1536 * MIB,
+        step_ms: Some(12.5),
+        timeline: fixture("record_stream").timeline(),
+        ..ComparedMode::default()
+    };
+    let failed = ComparedMode {
+        failure: Some(text.into()),
+        baseline: true,
+        ..ComparedMode::default()
+    };
+    Comparison {
+        title: text.into(),
+        facts: vec![(text.into(), text.into())],
+        notes: vec![text.into()],
+        buffer_bytes: 256 * MIB,
+        timeline_label: text.into(),
+        modes: vec![mode, failed],
+    }
+}
+
+#[test]
+fn names_stay_text_in_pages_charts_and_the_terminal() {
+    let inspection = leak_named_with_markup().inspect();
+    for page in [
+        inspection.html(MARKUP),
+        comparison(MARKUP).html(),
+        comparison(MARKUP).peak_chart_svg(),
+    ] {
+        assert!(
+            page.contains("&quot;&#39;&gt;&lt;img")
+                && !page.contains("<img")
+                && !page.contains('\u{1b}')
+        );
+    }
+    assert!(!inspection.to_string().contains('\u{1b}'));
+}
+
+#[test]
+fn a_comparison_shows_peaks_above_resident_with_labelled_axes_and_fetches_nothing() {
+    let page = comparison("inplace").html();
+    for expected in [
+        "512 MiB, 2.0 buffers",
+        "peak reserved above resident (MiB)",
+        "time for one step (ms)",
+        "12.5 ms",
+    ] {
+        assert!(page.contains(expected), "{expected}");
+    }
+    assert!(!page.contains("http:") && !page.contains("https:") && !page.contains("src="));
+    assert!(!Comparison::default().html().contains("NaN"));
+}
+
+/// Hovers over a chart, then reports what the browser made of the page.
+const PROBE: &str = r#"<script>
+document.querySelector(".probe").dispatchEvent(new PointerEvent("pointermove", { bubbles: true }));
+const drawn = document.querySelector("path.live").getBoundingClientRect();
+document.body.dataset.seen = [
+  `tip=${!tip.hidden && tip.textContent.length > 0}`,
+  `chart=${drawn.width > 100}`,
+  `images=${document.images.length}`,
+  `overflow=${document.documentElement.scrollWidth > innerWidth}`,
+  getComputedStyle(document.body).backgroundColor,
+].join(" ");
+</script></body>"#;
+
+#[test]
+#[ignore = "needs Chromium"]
+fn pages_work_in_headless_chromium_in_light_and_dark() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("page.html");
+    for (page, scheme, background) in [
+        (
+            leak_named_with_markup().inspect().html(MARKUP),
+            1,
+            "rgb(247, 248, 250)",
+        ),
+        (comparison(MARKUP).html(), 0, "rgb(18, 22, 27)"),
+    ] {
+        std::fs::write(&path, page.replace("</body>", PROBE)).unwrap();
+        let output = Command::new(std::env::var("CHROMIUM").unwrap_or("chromium".into()))
+            .args([
+                "--headless",
+                "--no-sandbox",
+                "--disable-gpu",
+                "--disable-background-networking",
+                "--dump-dom",
+            ])
+            .arg(format!("--blink-settings=preferredColorScheme={scheme}"))
+            .arg(format!(
+                "--user-data-dir={}",
+                folder.path().join("profile").display()
+            ))
+            .arg(format!("file://{}", path.display()))
+            .output()
+            .expect("install chromium, or name it in CHROMIUM");
+        let dom = String::from_utf8_lossy(&output.stdout);
+        let seen = dom
+            .split("data-seen=\"")
+            .nth(1)
+            .and_then(|rest| rest.split('"').next());
+        let expected = format!("tip=true chart=true images=0 overflow=false {background}");
+        assert_eq!(
+            seen,
+            Some(&*expected),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
+}

@@ -1,0 +1,210 @@
+//! What to compare, and the run over all the modes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ebbtide::{BackendKind, DType, bf16, f16};
+use ebbtide_launch::Rank;
+
+use crate::error::choose;
+use crate::measure::Bench;
+use crate::shape::Shard;
+use crate::values::Float;
+use crate::{Error, Mode, ModeReport, Model, Report, Result, Workload};
+
+const MAX_TOKENS: usize = 1 << 30;
+const MAX_BUFFER_BYTES: usize = 1 << 40;
+
+/// The type of the weights and activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// `bf16`
+    Bf16,
+    /// `f16`
+    F16,
+    /// `f32`, with no TF32 shortcut.
+    F32,
+}
+
+impl Precision {
+    fn dtype(self) -> DType {
+        match self {
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+            Self::F32 => DType::F32,
+        }
+    }
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        choose(
+            "type",
+            name,
+            [Self::Bf16, Self::F16, Self::F32].map(|it| (it.dtype().name(), it)),
+        )
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.dtype().name())
+    }
+}
+
+/// How far a comparison has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The mode that is running.
+    pub mode: Mode,
+    /// The step that is starting, from 0.
+    pub step: usize,
+    /// The steps finished, over all the modes.
+    pub finished: usize,
+    /// The steps of all the modes.
+    pub total: usize,
+}
+
+/// A workload, and the modes to run it in. The [crate's example](crate) runs one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The model's dimensions.
+    pub model: Model,
+    /// What a layer computes.
+    pub workload: Workload,
+    /// The type of the weights and activations.
+    pub precision: Precision,
+    /// Each step's tokens. A step is one pass through all the layers.
+    pub tokens: Vec<usize>,
+    /// The modes, in order. Empty means all that can run.
+    pub modes: Vec<Mode>,
+    /// Whether to capture each pass in a graph and replay it.
+    pub graph: bool,
+    /// Whether rank 0 records its allocator's history, for [`ModeReport::snapshot`].
+    pub snapshots: bool,
+}
+
+impl Comparison {
+    /// The most steps in one comparison.
+    pub const MAX_STEPS: usize = 100_000;
+
+    /// The projection workload in bf16, in every mode.
+    pub fn new(model: Model, tokens: Vec<usize>) -> Self {
+        let (workload, precision) = (Workload::Projection, Precision::Bf16);
+        Self {
+            model,
+            workload,
+            precision,
+            tokens,
+            modes: Vec::new(),
+            graph: false,
+            snapshots: false,
+        }
+    }
+
+    /// Says why the comparison cannot run on these ranks, without starting them.
+    pub fn check(&self, backend: BackendKind, world: usize) -> Result<()> {
+        self.shard(0, world.max(1)).check()?;
+        let steps = self.tokens.len();
+        if !(1..=Self::MAX_STEPS).contains(&steps) {
+            let most = Self::MAX_STEPS;
+            return Err(Error::Input(format!(
+                "the steps must number from 1 to {most}, not {steps}"
+            )));
+        }
+        let most = MAX_TOKENS.min(MAX_BUFFER_BYTES / self.row_bytes());
+        if let Some(tokens) = self
+            .tokens
+            .iter()
+            .find(|tokens| !(1..=most).contains(tokens))
+        {
+            return Err(Error::Input(format!(
+                "a step must have from 1 to {most} tokens, not {tokens}"
+            )));
+        }
+        match self
+            .modes
+            .iter()
+            .find_map(|mode| Some((mode, self.obstacle(*mode, backend)?)))
+        {
+            Some((mode, obstacle)) => Err(Error::Input(format!("the mode {mode} {obstacle}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs every mode. All the ranks must call it, and each gets the worst rank's figures.
+    pub fn run(&self, rank: &Rank, progress: &dyn Fn(Progress)) -> Result<Report> {
+        let backend = rank.runtime().device().backend;
+        self.check(backend, rank.world())?;
+        let mut modes = self.modes.clone();
+        if modes.is_empty() {
+            modes.extend(
+                Mode::ALL
+                    .iter()
+                    .filter(|mode| self.obstacle(**mode, backend).is_none()),
+            );
+        }
+        let modes = match self.precision {
+            Precision::Bf16 => self.run_modes::<bf16>(rank, &modes, progress),
+            Precision::F16 => self.run_modes::<f16>(rank, &modes, progress),
+            Precision::F32 => self.run_modes::<f32>(rank, &modes, progress),
+        }?;
+        Ok(Report::new(self, rank, modes))
+    }
+
+    fn run_modes<T: Float>(
+        &self,
+        rank: &Rank,
+        modes: &[Mode],
+        progress: &dyn Fn(Progress),
+    ) -> Result<Vec<ModeReport>> {
+        let bench = Bench::<T>::new(self, rank)?;
+        let (steps, total) = (self.tokens.len(), self.tokens.len() * modes.len());
+        let run = |(index, &mode): (usize, &Mode)| {
+            let starting = |step| {
+                progress(Progress {
+                    mode,
+                    step,
+                    finished: index * steps + step,
+                    total,
+                })
+            };
+            let mine = bench.measure(mode, &starting)?;
+            let all = rank.gather(&mine)?;
+            Ok(mine.worst_of(&all))
+        };
+        modes.iter().enumerate().map(run).collect()
+    }
+
+    fn obstacle(&self, mode: Mode, backend: BackendKind) -> Option<&'static str> {
+        if self.graph && mode.is_baseline() {
+            Some("is a baseline, and baselines do not run in a graph")
+        } else if mode == Mode::DriverPool && backend != BackendKind::Cuda {
+            Some("needs the cuda backend")
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn shard(&self, rank: usize, world: usize) -> Shard<'_> {
+        Shard {
+            model: &self.model,
+            workload: self.workload,
+            rank,
+            world,
+        }
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.model.hidden * self.precision.dtype().size()
+    }
+
+    pub(crate) fn most_tokens(&self) -> usize {
+        self.tokens.iter().copied().max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,127 @@
+//! The few kernels that the workloads need, on each backend.
+
+mod blas;
+mod cuda;
+mod host;
+
+use std::marker::PhantomData;
+
+use ebbtide::{BackendKind, Stream};
+pub(crate) use host::multiply;
+
+use crate::values::{Float, Matrix};
+use crate::{Model, Result};
+
+/// What cuBLASLt asks for on Hopper.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+/// `out[rows, columns] = input[rows, inner] × weight[columns, inner]ᵀ`, summed in f32.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gemm {
+    pub input: u64,
+    /// Elements from one row of the input to the next.
+    pub input_stride: usize,
+    pub weight: u64,
+    pub out: u64,
+    /// Holds [`Kernels::workspace_bytes`].
+    pub workspace: u64,
+    pub rows: usize,
+    pub inner: usize,
+    pub columns: usize,
+}
+
+/// Operands are addresses of row-major matrices, as wide as the model unless said otherwise.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kernel {
+    Fill {
+        out: u64,
+        matrix: Matrix,
+    },
+    Gemm(Gemm),
+    /// From `[rows, 2 × width]`, gate then up, to `[rows, width]`.
+    SwiGlu {
+        input: u64,
+        out: u64,
+        rows: usize,
+        width: usize,
+    },
+    /// `residual += term; out = rms_norm(residual) × gain`. `out` may be `term`.
+    AddNorm {
+        term: u64,
+        residual: u64,
+        gain: u64,
+        out: u64,
+        rows: usize,
+    },
+    /// Adds to two `u64`s at `tally`: the elements that differ from the repeating f32 rows at
+    /// `expected`, and a checksum of all the bits.
+    Verify {
+        values: u64,
+        expected: u64,
+        tally: u64,
+        rows: usize,
+        tolerance: f32,
+    },
+}
+
+enum Device {
+    Cuda(Box<cuda::Device>),
+    Host(host::Device),
+    /// The simulator needs only to be told what a kernel touches, which the caller's guards do.
+    Sim,
+}
+
+/// Runs kernels on one stream.
+pub(crate) struct Kernels<T> {
+    device: Device,
+    pub stream: Stream,
+    element: PhantomData<T>,
+}
+
+impl<T: Float> Kernels<T> {
+    pub fn load(stream: Stream, model: &Model) -> Result<Self> {
+        let device = match stream.runtime().device().backend {
+            BackendKind::Cuda => {
+                Device::Cuda(Box::new(cuda::Device::load(&stream, T::DTYPE, model)?))
+            }
+            BackendKind::Host => Device::Host(host::Device {
+                hidden: model.hidden,
+                epsilon: model.norm_epsilon,
+            }),
+            _ => Device::Sim,
+        };
+        Ok(Self {
+            device,
+            stream,
+            element: PhantomData,
+        })
+    }
+
+    /// Whether kernels give results, and take real time.
+    pub fn computes(&self) -> bool {
+        !matches!(self.device, Device::Sim)
+    }
+
+    /// The simulator counts a workspace too, since it predicts what a GPU would hold.
+    pub fn workspace_bytes(&self) -> usize {
+        if matches!(self.device, Device::Host(_)) {
+            1
+        } else {
+            WORKSPACE_BYTES
+        }
+    }
+
+    /// # Safety
+    /// Each operand must be as large as the kernel's description says, and stay valid until the
+    /// kernel has run, with no conflicting use. Holding an access guard for each ensures that.
+    pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe {
+            match self.device {
+                Device::Cuda(ref device) => device.launch(kernel),
+                Device::Host(device) => Ok(self.stream.enqueue(move || device.run::<T>(kernel))?),
+                Device::Sim => Ok(()),
+            }
+        }
+    }
+}

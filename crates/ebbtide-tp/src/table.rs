@@ -1,0 +1,207 @@
+//! A comparison as people read it: a table for the terminal, or a page.
+
+use std::fmt;
+
+use ebbtide_trace::report::{ComparedMode, Comparison as Page};
+use ebbtide_trace::{Bytes, Count, Recording};
+
+use crate::{ModeReport, Report};
+
+const BAR_CELLS: u64 = 24;
+pub(crate) const SHARED_GPU: &str = "The ranks shared a GPU and talked over loopback: results and \
+    memory are real, but the times do not reflect an interconnect.";
+
+impl Report {
+    /// The results as a page, with memory over time for the modes that have a snapshot.
+    pub fn page(&self) -> Page {
+        let mode = |mode: &ModeReport| ComparedMode {
+            name: mode.name.clone(),
+            description: mode.description.clone(),
+            baseline: mode.baseline,
+            resident_bytes: mode.resident_bytes,
+            peak_live_bytes: mode.peak_live_bytes,
+            peak_reserved_bytes: mode.peak_reserved_bytes,
+            step_ms: mode.step_ms,
+            wrong: mode.wrong,
+            failure: mode.out_of_memory.then(|| "out of memory".into()),
+            // The driver's pool is outside the history.
+            timeline: (mode.snapshot.iter())
+                .filter(|_| mode.name != crate::Mode::DriverPool.name())
+                .flat_map(|snapshot| Recording::from(snapshot).timeline())
+                .collect(),
+        };
+        Page {
+            title: self.title(),
+            facts: self.facts(),
+            notes: self.notes().map(String::from).collect(),
+            buffer_bytes: self.buffer_bytes,
+            modes: self.modes.iter().map(mode).collect(),
+            ..Page::default()
+        }
+    }
+
+    fn title(&self) -> String {
+        let least = self.tokens.iter().min().map_or(0, |tokens| *tokens as u64);
+        let most = self.tokens.iter().max().map_or(0, |tokens| *tokens as u64);
+        let from = if least < most {
+            format!("{} to ", Count(least))
+        } else {
+            String::new()
+        };
+        let ranks = if self.ranks == 1 { "rank" } else { "ranks" };
+        format!(
+            "{}, {} {ranks}, {from}{} tokens",
+            self.model.name,
+            self.ranks,
+            Count(most)
+        )
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        let Self {
+            workload,
+            dtype,
+            model,
+            collectives,
+            ..
+        } = self;
+        let replayed = if self.graph {
+            ", replayed from graphs"
+        } else {
+            ""
+        };
+        let (steps, buffer) = (self.tokens.len(), Bytes(self.buffer_bytes));
+        let resident = self
+            .modes
+            .iter()
+            .map(|mode| mode.resident_bytes)
+            .max()
+            .unwrap_or(0);
+        let facts = [
+            (
+                "workload",
+                format!(
+                    "{workload}, {dtype}, hidden {}, layers {}",
+                    model.hidden, model.layers
+                ),
+            ),
+            (
+                "steps",
+                format!("{steps}, of {collectives} all-reduces; one buffer is {buffer}{replayed}"),
+            ),
+            ("resident", format!("{} on each rank", Bytes(resident))),
+            (
+                "backend",
+                format!("{} ({})", self.backend, self.backend_reason),
+            ),
+        ];
+        let ranks = self
+            .placements
+            .iter()
+            .map(|place| (format!("rank {}", place.rank), place.to_string()));
+        facts
+            .into_iter()
+            .map(|(label, value)| (label.to_owned(), value))
+            .chain(ranks)
+            .collect()
+    }
+
+    fn notes(&self) -> impl Iterator<Item = &'static str> {
+        let is_cuda = self.backend == "cuda";
+        let notes = [
+            (self.shared_gpu, SHARED_GPU),
+            (
+                self.ranks == 1,
+                "With one rank an in-place all-reduce does no work.",
+            ),
+            (
+                self.backend == "host",
+                "The host backend runs on the CPU: its times say nothing about a GPU.",
+            ),
+            (
+                self.backend == "sim",
+                "Simulated, with the host as far ahead as it can be: no times and no values.",
+            ),
+            (
+                is_cuda,
+                "\"process\" is the driver's own figure, with the context, NCCL and cuBLAS in it.",
+            ),
+        ];
+        notes
+            .into_iter()
+            .filter_map(|(applies, note)| applies.then_some(note))
+    }
+
+    fn write_row(&self, f: &mut fmt::Formatter<'_>, mode: &ModeReport) -> fmt::Result {
+        let longest = self
+            .modes
+            .iter()
+            .map(ModeReport::peak_bytes_above_resident)
+            .max();
+        let above = mode.peak_bytes_above_resident();
+        let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
+        let cells = [
+            mode.name.clone(),
+            bar(above, longest.unwrap_or(0)),
+            Bytes(above).to_string(),
+            format!("{:.2}", above as f64 / self.buffer_bytes as f64),
+            Bytes(mode.peak_reserved_bytes).to_string(),
+            or_dash(mode.process_bytes.map(|bytes| Bytes(bytes).to_string())),
+            or_dash(
+                mode.step_ms
+                    .map(|ms| format!("{ms:.0$}", if ms < 100.0 { 3 } else { 1 })),
+            ),
+            match mode.out_of_memory {
+                true => "out of memory".into(),
+                false => or_dash(mode.wrong.map(|wrong| wrong.to_string())),
+            },
+        ];
+        self.write_cells(f, cells.each_ref().map(String::as_str))
+    }
+
+    fn write_cells(&self, f: &mut fmt::Formatter<'_>, cells: [&str; 8]) -> fmt::Result {
+        let [name, bar, above, buffers, reserved, process, time, wrong] = cells;
+        write!(
+            f,
+            "{name:<16}{bar:<0$}{above:>10}{buffers:>9}{reserved:>10}",
+            BAR_CELLS as usize
+        )?;
+        if self.backend == "cuda" {
+            write!(f, "{process:>10}")?;
+        }
+        writeln!(f, "{time:>10}  {wrong:>5}")
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.title())?;
+        for (label, value) in self.facts() {
+            writeln!(f, "  {label:<9} {value}")?;
+        }
+        let (ours, baselines): (Vec<_>, Vec<_>) =
+            self.modes.iter().partition(|mode| !mode.baseline);
+        for (heading, modes) in [("ebbtide", &ours), ("baselines", &baselines)] {
+            if !modes.is_empty() {
+                writeln!(f)?;
+                let bar = "peak above resident";
+                let cells = [
+                    heading, bar, "", "buffers", "reserved", "process", "step ms", "wrong",
+                ];
+                self.write_cells(f, cells)?;
+                modes.iter().try_for_each(|mode| self.write_row(f, mode))?;
+            }
+        }
+        writeln!(f)?;
+        baselines
+            .iter()
+            .try_for_each(|mode| writeln!(f, "{}: {}.", mode.name, mode.description))?;
+        self.notes().try_for_each(|note| writeln!(f, "{note}"))
+    }
+}
+
+/// Any amount above zero shows.
+fn bar(value: u64, longest: u64) -> String {
+    let eighths = (value * BAR_CELLS * 8).div_ceil(longest.max(1)) as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}

@@ -1,0 +1,177 @@
+//! Each mode's results on the host backend, and its memory on the simulator.
+
+use std::sync::{Arc, Mutex};
+
+use ebbtide::BackendKind;
+use ebbtide::sim::{Schedule, Sim};
+use ebbtide_launch::{Job, Launch};
+use ebbtide_tp::{Comparison, Mode, ModeReport, Model, Precision, Report, Workload};
+
+const MIB: u64 = 1 << 20;
+
+fn job(backend: BackendKind, ranks: usize) -> Job {
+    Launch::new()
+        .backend(backend)
+        .ranks(Some(ranks))
+        .plan()
+        .unwrap()
+}
+
+fn run(job: Job, comparison: &Comparison) -> Report {
+    job.run(|rank| comparison.run(rank, &|_| {}))
+        .unwrap()
+        .unwrap()
+}
+
+/// Its token counts are a decode step, and one that neither ranks nor chunks divide.
+fn tiny(workload: Workload) -> Comparison {
+    let mut model = Model::preset("small").unwrap();
+    (model.hidden, model.intermediate, model.layers) = (36, 60, 2);
+    (model.heads, model.kv_heads, model.head_width) = (12, 2, 4);
+    let mut comparison = Comparison::new(model, vec![1, 37]);
+    comparison.workload = workload;
+    comparison
+}
+
+fn llama_8b() -> Comparison {
+    Comparison::new(Model::preset("llama-3.1-8b").unwrap(), vec![32768])
+}
+
+fn row(report: &Report, mode: Mode) -> &ModeReport {
+    report
+        .modes
+        .iter()
+        .find(|row| row.name == mode.name())
+        .unwrap()
+}
+
+#[test]
+fn every_mode_matches_the_unsharded_reference() {
+    for (workload, precision, ranks) in [
+        (Workload::Projection, Precision::Bf16, 1),
+        (Workload::Projection, Precision::F32, 3),
+        (Workload::Block, Precision::F16, 2),
+        (Workload::Block, Precision::F32, 4),
+    ] {
+        let mut comparison = tiny(workload);
+        comparison.precision = precision;
+        let report = run(job(BackendKind::Host, ranks), &comparison);
+        assert_eq!(report.modes.len(), 9);
+        for mode in &report.modes {
+            assert_eq!(mode.wrong, Some(0), "{report}");
+            assert_eq!(
+                mode.resident_bytes, report.modes[0].resident_bytes,
+                "{report}"
+            );
+        }
+    }
+}
+
+fn graphs_give_the_same_bits_on(backend: BackendKind, ranks: usize) {
+    let mut comparison = tiny(Workload::Block);
+    comparison.tokens = vec![8, 37, 8];
+    let eager = run(job(backend, ranks), &comparison);
+    comparison.graph = true;
+    let replayed = run(job(backend, ranks), &comparison);
+    assert_eq!(replayed.modes.len(), 5);
+    for (eager, replayed) in eager.modes.iter().zip(&replayed.modes) {
+        assert_eq!(
+            (replayed.wrong, &replayed.checksum),
+            (Some(0), &eager.checksum),
+            "{}",
+            eager.name
+        );
+    }
+}
+
+#[test]
+fn graphs_give_the_same_bits() {
+    graphs_give_the_same_bits_on(BackendKind::Host, 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_give_the_same_bits_on_a_gpu() {
+    graphs_give_the_same_bits_on(BackendKind::Cuda, 1);
+}
+
+#[test]
+fn our_peaks_do_not_depend_on_how_far_ahead_the_host_runs() {
+    let report = run(job(BackendKind::Sim, 2), &llama_8b());
+    let buffer = report.buffer_bytes;
+    assert_eq!((buffer, report.collectives), (256 * MIB, 64));
+    for (mode, least, most) in [
+        (Mode::Inplace, buffer, buffer),
+        (Mode::OutOfPlace, 2 * buffer, 2 * buffer),
+        (Mode::Overlap, buffer / 4, buffer / 2),
+        (Mode::ReduceScatter, buffer, 3 * buffer / 2),
+        (Mode::Detached, buffer, 2 * buffer),
+        (Mode::LeakyInplace, 64 * buffer, 64 * buffer),
+        (Mode::RecordStream, 64 * buffer, 64 * buffer),
+        (Mode::HoldUntilWait, buffer, buffer),
+        (Mode::SameStream, 2 * buffer, 2 * buffer),
+    ] {
+        let row = row(&report, mode);
+        assert!(
+            (least..=most + 32 * MIB).contains(&row.peak_bytes_above_resident()),
+            "{mode}: {report}"
+        );
+        assert_eq!((row.step_ms, row.wrong), (None, None));
+    }
+}
+
+#[test]
+fn no_mode_races_under_any_schedule() {
+    for (schedule, graph) in [
+        (Schedule::HostAhead, false),
+        (Schedule::Seeded(1), false),
+        (Schedule::HostAhead, true),
+    ] {
+        let devices = Arc::new(Mutex::new(Vec::new()));
+        let opened = Arc::clone(&devices);
+        let job = job(BackendKind::Sim, 2).configure(move |builder| {
+            let sim = Sim::builder().schedule(schedule).build();
+            opened.lock().unwrap().push(sim.clone());
+            builder.sim(sim)
+        });
+        let mut comparison = llama_8b();
+        (comparison.model.layers, comparison.workload) = (3, Workload::Block);
+        (comparison.tokens, comparison.graph) = (vec![4097, 8, 20000], graph);
+        run(job, &comparison);
+        let violations: Vec<_> = devices
+            .lock()
+            .unwrap()
+            .iter()
+            .map(Sim::violations)
+            .collect();
+        assert_eq!(violations, [[], []]);
+    }
+}
+
+#[test]
+fn a_baseline_that_runs_out_of_memory_on_one_rank_is_a_row_and_hangs_nobody() {
+    let mut comparison = tiny(Workload::Projection);
+    (comparison.model.hidden, comparison.model.layers) = (2, 12);
+    (comparison.tokens, comparison.precision) = (vec![4096], Precision::F32);
+    comparison.modes = vec![Mode::LeakyInplace, Mode::Inplace];
+    let report = job(BackendKind::Host, 2)
+        .configure(|builder| builder.limit("4MiB").set("page_size", "2MiB"))
+        .run(|rank| {
+            // This leaves rank 1 room for about half of the 24 buffers.
+            let ballast = rank
+                .runtime()
+                .stream()?
+                .alloc::<u8>(rank.index() * (7 << 19))?;
+            let report = comparison.run(rank, &|_| {});
+            drop(ballast);
+            report
+        });
+    let report = report.unwrap().unwrap();
+    let outcomes: Vec<_> = report
+        .modes
+        .iter()
+        .map(|mode| (mode.out_of_memory, mode.wrong))
+        .collect();
+    assert_eq!(outcomes, [(true, None), (false, Some(0))]);
+    assert!(report.to_string().contains("out of memory"));
+}

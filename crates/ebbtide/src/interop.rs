@@ -1,6 +1,6 @@
 //! Working inside an application that uses cudarc.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
 use cudarc::driver::{
@@ -52,14 +52,21 @@ impl Stream {
     /// From then on each allocation asks the driver whether the stream is being captured, which
     /// adds about 20 ns.
     pub fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
-        let stream = self.inner.cuda.as_ref().ok_or_else(|| not_cuda(self.runtime()))?;
+        let stream = self
+            .inner
+            .cuda
+            .as_ref()
+            .ok_or_else(|| not_cuda(self.runtime()))?;
         self.watch_for_captures();
         Ok(stream)
     }
 }
 
 fn not_cuda(runtime: &Runtime) -> Error {
-    Error::Unsupported(format!("the {} backend has no CUDA handles", runtime.device().backend))
+    Error::Unsupported(format!(
+        "the {} backend has no CUDA handles",
+        runtime.device().backend
+    ))
 }
 
 impl<T: Element> View<'_, T> {
@@ -67,27 +74,53 @@ impl<T: Element> View<'_, T> {
     /// takes no error. So the use is left open, and an error is left on the context with a null
     /// address.
     fn for_cudarc<'s>(self, on: &'s CudaStream, kind: AccessKind) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        let runtime = self.storage.stream.runtime();
-        let known = Stream::find(&runtime.shared.state().streams, RawStream(on.cu_stream() as u64));
-        let outcome = match known {
-            Some(stream) => {
-                self.access(&stream, kind).map(|access| (access.leave_open(), SyncOnDrop::Record(None)))
-            }
-            // Nothing keeps this stream alive for a later fence, so its work must end in this call.
-            // SAFETY: `on` outlives this borrow, and so the attachment.
-            None => unsafe { runtime.attach_raw(on.cu_stream()) }.and_then(|stream| {
-                tracing::warn!("synchronising a stream that was not given to Runtime::attach");
-                let address = self.access(&stream, kind)?.address();
-                let captured = stream.current_capture()?.is_some();
-                Ok((address, SyncOnDrop::Sync((!captured).then_some(on))))
-            }),
-        };
-        outcome.unwrap_or_else(|error| {
+        self.lend(on, kind).unwrap_or_else(|error| {
             tracing::error!(%error, "cannot hand a buffer to cudarc");
-            on.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+            on.context()
+                .record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
             (0, SyncOnDrop::Record(None))
         })
     }
+
+    fn lend<'s>(
+        self,
+        on: &'s CudaStream,
+        kind: AccessKind,
+    ) -> Result<(CUdeviceptr, SyncOnDrop<'s>)> {
+        let home = &self.storage.stream;
+        let runtime = home.runtime();
+        if runtime.cuda()?.check_trackable(on).is_err() {
+            // No fence of ours can go on that stream, so the host waits before and after.
+            warn_of_synchronising();
+            let address = self.access(home, kind)?.address();
+            home.synchronize()?;
+            return Ok((address, SyncOnDrop::Sync(Some(on))));
+        }
+        let known = Stream::find(
+            &runtime.shared.state().streams,
+            RawStream(on.cu_stream() as u64),
+        );
+        if let Some(stream) = known {
+            return Ok((
+                self.access(&stream, kind)?.leave_open(),
+                SyncOnDrop::Record(None),
+            ));
+        }
+        // Nothing keeps this stream alive for a later fence, so its work must end in this call.
+        warn_of_synchronising();
+        // SAFETY: `on` outlives this borrow, and so the attachment.
+        let stream = unsafe { runtime.attach_raw(on.cu_stream()) }?;
+        let address = self.access(&stream, kind)?.address();
+        let captured = stream.current_capture()?.is_some();
+        Ok((address, SyncOnDrop::Sync((!captured).then_some(on))))
+    }
+}
+
+fn warn_of_synchronising() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        tracing::warn!("cudarc calls on a stream not given to Runtime::attach will synchronise it");
+    });
 }
 
 macro_rules! device_ptr {

@@ -26,7 +26,9 @@ fn another_thread_works_during_a_global_capture_and_is_left_with_no_context() ->
         let runtime = on_gpu().open()?;
         let theirs = runtime.cuda_context()?.new_stream()?;
         theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-        let worker = thread::spawn(move || round_trip(&runtime).map(|()| ctx::get_current().map(|c| c.is_none())));
+        let worker = thread::spawn(move || {
+            round_trip(&runtime).map(|()| ctx::get_current().map(|c| c.is_none()))
+        });
         assert!(worker.join().map_err(|_| "the worker panicked")???);
         assert!(theirs.end_capture(CUgraphInstantiate_flags(0))?.is_some());
         Ok(())
@@ -35,10 +37,11 @@ fn another_thread_works_during_a_global_capture_and_is_left_with_no_context() ->
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_legacy_stream_works_and_the_per_thread_stream_is_refused() -> Outcome {
+fn the_legacy_stream_works_and_the_per_thread_stream_cannot_be_attached() -> Outcome {
     in_processes(1, &[], |_| {
         let runtime = on_gpu().open()?;
-        let refusal = runtime.attach(&runtime.cuda_context()?.per_thread_stream());
+        let per_thread = runtime.cuda_context()?.per_thread_stream();
+        let refusal = runtime.attach(&per_thread);
         assert!(matches!(refusal, Err(Error::InvalidArgument(why)) if why.contains("per-thread")));
 
         // SAFETY: the legacy stream lasts as long as its context.
@@ -48,13 +51,22 @@ fn the_legacy_stream_works_and_the_per_thread_stream_is_refused() -> Outcome {
         legacy.fill(&mut wide, 5 << 32 | 5)?;
         let gate = legacy.hold()?;
         legacy.fill(&mut wide.slice_mut(1..1000)?, 1 << 40 | 3)?;
-        assert_eq!(other.read(&other.upload(&[1u8, 2])?)?, [1, 2], "a hold stops one stream");
+        assert_eq!(
+            other.read(&other.upload(&[1u8, 2])?)?,
+            [1, 2],
+            "a hold stops one stream"
+        );
         assert!(!legacy.fence()?.is_finished()?);
         drop(gate);
 
         let mut expected = [5 << 32 | 5; 1001];
         expected[1..1000].fill(1 << 40 | 3);
         assert_eq!(other.read(&wide)?, expected);
+        assert_eq!(
+            per_thread.clone_dtoh(&wide)?,
+            expected,
+            "it still works, by waiting"
+        );
         Ok(())
     })
 }

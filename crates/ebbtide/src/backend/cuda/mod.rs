@@ -97,6 +97,11 @@ impl CudaBackend {
         self.streams.get(stream)
     }
 
+    /// Fails for a stream on which this backend cannot record events.
+    pub fn check_trackable(&self, stream: &CudaStream) -> Result<()> {
+        self.streams.check_trackable(stream)
+    }
+
     /// Holds the application's stream until a matching [`Backend::destroy_stream`]. The same
     /// stream always gets the same name.
     pub fn adopt(&self, stream: Arc<CudaStream>) -> Result<RawStream> {

@@ -70,6 +70,12 @@ impl Streams {
     }
 
     pub fn adopt(&self, stream: Arc<CudaStream>) -> Result<RawStream> {
+        self.check_trackable(&stream)?;
+        Ok(self.keep(stream))
+    }
+
+    #[inline]
+    pub fn check_trackable(&self, stream: &CudaStream) -> Result<()> {
         if stream.cu_stream() as u64 == PER_THREAD {
             return Err(Error::InvalidArgument(
                 "cannot attach the per-thread default stream: its handle names a different stream \
@@ -78,8 +84,7 @@ impl Streams {
                     .to_owned(),
             ));
         }
-        self.check_owner(stream.context().cu_ctx())?;
-        Ok(self.keep(stream))
+        self.check_owner(stream.context().cu_ctx())
     }
 
     /// # Safety

@@ -27,12 +27,7 @@ pub(crate) struct Bins {
 
 impl Default for Bins {
     fn default() -> Self {
-        Self {
-            levels: 0,
-            steps: [0; LEVELS],
-            heads: Box::new([NIL; LEVELS * STEPS]),
-            blocks: 0,
-        }
+        Self { levels: 0, steps: [0; LEVELS], heads: Box::new([NIL; LEVELS * STEPS]), blocks: 0 }
     }
 }
 
@@ -89,8 +84,7 @@ impl Bins {
             }
             id = space[id].next_in_bin;
         }
-        self.next_bin(bin)
-            .map(|bin| self.heads[bin % (LEVELS * STEPS)])
+        self.next_bin(bin).map(|bin| self.heads[bin % (LEVELS * STEPS)])
     }
 
     /// The blocks of at least `bytes`, roughly from the smallest up.
@@ -129,11 +123,7 @@ mod tests {
     fn bins_rise_with_size_and_stay_in_range() {
         let mut sizes: Vec<u64> = (1..5000).map(|units| units * ALIGNMENT).collect();
         sizes.extend((21..64).flat_map(|power| [(1 << power) - ALIGNMENT, 1 << power]));
-        assert!(
-            sizes
-                .windows(2)
-                .all(|pair| bin_of(pair[0]) <= bin_of(pair[1]))
-        );
+        assert!(sizes.windows(2).all(|pair| bin_of(pair[0]) <= bin_of(pair[1])));
         assert!(bin_of(u64::MAX) < LEVELS * STEPS);
     }
 

@@ -55,10 +55,7 @@ impl Clock {
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> + '_ {
-        (0..)
-            .map(StreamId)
-            .zip(&self.0)
-            .map(|(stream, &epoch)| Stamp { stream, epoch })
+        (0..).map(StreamId).zip(&self.0).map(|(stream, &epoch)| Stamp { stream, epoch })
     }
 
     fn widen(&mut self, len: usize) {

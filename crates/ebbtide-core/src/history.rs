@@ -26,11 +26,7 @@ impl Origin {
         tag: &'static str,
         backtrace: Option<Arc<Backtrace>>,
     ) -> Self {
-        Self {
-            site,
-            tag,
-            backtrace,
-        }
+        Self { site, tag, backtrace }
     }
 }
 
@@ -49,11 +45,7 @@ pub struct CollectiveId {
 impl CollectiveId {
     #[doc(hidden)]
     pub fn new(communicator: u64, operation: &'static str, sequence: u64) -> Self {
-        Self {
-            communicator,
-            operation,
-            sequence,
-        }
+        Self { communicator, operation, sequence }
     }
 }
 
@@ -117,12 +109,7 @@ pub(crate) struct History {
 impl History {
     pub fn new(capacity: usize) -> Self {
         let capacity = capacity.max(1);
-        Self {
-            events: VecDeque::new(),
-            overwritten: 0,
-            capacity,
-            began: Instant::now(),
-        }
+        Self { events: VecDeque::new(), overwritten: 0, capacity, began: Instant::now() }
     }
 
     pub fn now(&self) -> Duration {

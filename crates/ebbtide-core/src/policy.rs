@@ -38,19 +38,17 @@ pub struct Policy {
     pub pending_budget: u64,
 }
 
-pub(crate) fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(name)
-        .ok()
-        .and_then(|v| v.parse().ok())
-        .unwrap_or(default)
-}
+/// Driver time follows the number of pages, and each hole strands about one page. At this size a
+/// gigabyte maps in about 5 ms, and twenty holes cost 1% of a 16 GB model.
+const LARGEST_PAGE: u64 = 8 << 20;
+/// A small pool gets pages of at most this fraction of it, so that it strands little too.
+const FEWEST_PAGES: u64 = 32;
 
 impl Policy {
-    /// The size of the pages to make for a request.
-    pub(crate) fn page_for(&self, request: u64) -> u64 {
+    /// The size of the pages to make for a pool that is growing to `pool_bytes`.
+    pub(crate) fn page_for(&self, pool_bytes: u64) -> u64 {
         self.page_size.unwrap_or_else(|| {
-            let share =
-                (request / knob("K_DIV", 8)).clamp(knob("K_MIN", 8) << 20, knob("K_MAX", 8) << 20);
+            let share = (pool_bytes / FEWEST_PAGES).clamp(1, LARGEST_PAGE);
             (1u64 << share.ilog2()).next_multiple_of(self.granularity)
         })
     }
@@ -62,10 +60,7 @@ mod tests {
 
     #[test]
     fn divisions_cut_each_power_of_two_evenly() {
-        let rounding = Rounding {
-            multiple: 256,
-            divisions: Some(4),
-        };
+        let rounding = Rounding { multiple: 256, divisions: Some(4) };
         let sizes = [0, 257, 1200, 4096, 4097, (1 << 20) + 1].map(|bytes| rounding.apply(bytes));
         assert_eq!(sizes, [256, 512, 1280, 4096, 5120, 5 << 18].map(Some));
         assert_eq!(rounding.apply(u64::MAX), None);

@@ -29,10 +29,7 @@ pub(crate) enum State {
 impl State {
     /// Whether the node counts towards reserved memory.
     pub fn is_backed(self) -> bool {
-        matches!(
-            self,
-            Self::Live | Self::Pending | Self::Free | Self::Claimed
-        )
+        matches!(self, Self::Live | Self::Pending | Self::Free | Self::Claimed)
     }
 }
 
@@ -48,10 +45,7 @@ impl Clean {
     #[inline]
     pub fn join(self, upper: Self) -> Self {
         if self.start + self.bytes == upper.start {
-            Self {
-                start: self.start,
-                bytes: self.bytes + upper.bytes,
-            }
+            Self { start: self.start, bytes: self.bytes + upper.bytes }
         } else if self.bytes >= upper.bytes {
             self
         } else {
@@ -62,12 +56,7 @@ impl Clean {
     #[inline]
     pub fn within(self, range: Range<u64>) -> Self {
         let start = self.start.max(range.start);
-        Self {
-            start,
-            bytes: (self.start + self.bytes)
-                .min(range.end)
-                .saturating_sub(start),
-        }
+        Self { start, bytes: (self.start + self.bytes).min(range.end).saturating_sub(start) }
     }
 }
 
@@ -128,22 +117,10 @@ pub(crate) struct Space {
 impl Space {
     /// A range that is one gap.
     pub fn new(range: Range<u64>) -> Self {
-        let edge = Node {
-            left: 1,
-            right: 1,
-            ..Node::DETACHED
-        };
+        let edge = Node { left: 1, right: 1, ..Node::DETACHED };
         let bytes = range.end - range.start;
-        let gap = Node {
-            address: range.start,
-            bytes,
-            state: State::Gap,
-            ..Node::DETACHED
-        };
-        Self {
-            nodes: vec![edge, gap],
-            spare: NIL,
-        }
+        let gap = Node { address: range.start, bytes, state: State::Gap, ..Node::DETACHED };
+        Self { nodes: vec![edge, gap], spare: NIL }
     }
 
     /// The nodes from `first` upwards.
@@ -159,11 +136,7 @@ impl Space {
     /// so it can stay in its bin.
     #[inline]
     pub fn split_front(&mut self, id: NodeId, bytes: u64) -> NodeId {
-        let front = self.insert(Node {
-            bytes,
-            right: id,
-            ..self[id]
-        });
+        let front = self.insert(Node { bytes, right: id, ..self[id] });
         let rest = &mut self[id];
         let left = std::mem::replace(&mut rest.left, front);
         rest.address += bytes;
@@ -177,12 +150,7 @@ impl Space {
     #[inline]
     pub fn absorb_left(&mut self, id: NodeId) {
         let neighbour = self[id].left;
-        let Node {
-            address,
-            bytes,
-            left,
-            ..
-        } = self[neighbour];
+        let Node { address, bytes, left, .. } = self[neighbour];
         let node = &mut self[id];
         (node.address, node.left) = (address, left);
         node.bytes += bytes;

@@ -47,15 +47,9 @@ stats! {
 }
 
 fn write_metric(text: &mut String, kind: &str, name: &str, help: &str, value: u64) {
-    let name = format!(
-        "ebbtide_{name}{}",
-        if kind == "counter" { "_total" } else { "" }
-    );
+    let name = format!("ebbtide_{name}{}", if kind == "counter" { "_total" } else { "" });
     // Writing to a string cannot fail.
-    let _ = writeln!(
-        text,
-        "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}"
-    );
+    let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
 }
 
 /// One pool's share of the [`Stats`].

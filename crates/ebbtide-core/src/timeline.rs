@@ -58,11 +58,10 @@ pub struct Timeline {
 impl Timeline {
     /// Adds a stream that is ordered after nothing.
     pub fn add_stream(&mut self) -> StreamId {
-        let index = self.lines.iter().position(|line| line.drained)
-            .unwrap_or_else(|| {
-                self.lines.push(Line::default());
-                self.lines.len() - 1
-            });
+        let index = self.lines.iter().position(|line| line.drained).unwrap_or_else(|| {
+            self.lines.push(Line::default());
+            self.lines.len() - 1
+        });
         self.streams_made += 1;
         self.lines[index] = Line {
             epoch: self.lines[index].epoch + 1,
@@ -85,11 +84,7 @@ impl Timeline {
 
     /// The streams in use.
     pub fn streams(&self) -> impl Iterator<Item = StreamId> + '_ {
-        (0..)
-            .map(StreamId)
-            .zip(&self.lines)
-            .filter(|(_, line)| !line.drained)
-            .map(|(id, _)| id)
+        (0..).map(StreamId).zip(&self.lines).filter(|(_, line)| !line.drained).map(|(id, _)| id)
     }
 
     /// A number that no other stream has had.
@@ -120,10 +115,7 @@ impl Timeline {
     /// Everything that the stream has been given so far.
     #[inline]
     pub fn now(&self, stream: StreamId) -> Stamp {
-        Stamp {
-            stream,
-            epoch: self.lines[stream.index()].epoch,
-        }
+        Stamp { stream, epoch: self.lines[stream.index()].epoch }
     }
 
     /// Whether the host has seen the work finish.
@@ -161,32 +153,18 @@ impl Timeline {
             None => (line.epoch, &line.clock),
         };
         self.streams().all(|other| {
-            let reach = if other == stamp.stream {
-                epoch
-            } else {
-                clock.get(other)
-            };
+            let reach = if other == stamp.stream { epoch } else { clock.get(other) };
             let transfers = &self.lines[other.index()].point_to_point;
             let reached = transfers.partition_point(|&epoch| epoch <= reach);
             reached == 0
-                || self.follows(
-                    stream,
-                    Stamp {
-                        stream: other,
-                        epoch: transfers[reached - 1],
-                    },
-                )
+                || self.follows(stream, Stamp { stream: other, epoch: transfers[reached - 1] })
         })
     }
 
     /// Adds a new event to the pool.
     pub fn add_event(&mut self, event: u64) {
         self.spare.push(self.slots.len());
-        self.slots.push(EventSlot {
-            event,
-            claims: 0,
-            clock: Clock::default(),
-        });
+        self.slots.push(EventSlot { event, claims: 0, clock: Clock::default() });
     }
 
     /// Every event that the pool was given.
@@ -209,11 +187,7 @@ impl Timeline {
         slot.clock.clear();
         slot.clock.merge(&line.clock);
         slot.clock.advance(stamp);
-        Some(Ticket {
-            slot: index,
-            stamp,
-            event: slot.event,
-        })
+        Some(Ticket { slot: index, stamp, event: slot.event })
     }
 
     /// Lists a fence whose event has been recorded.
@@ -233,11 +207,7 @@ impl Timeline {
     pub fn claim(&mut self, stamp: Stamp) -> Option<Ticket> {
         let (epoch, slot) = self.first_fence_covering(stamp)?;
         self.slots[slot].claims += 1;
-        Some(Ticket {
-            slot,
-            stamp: Stamp { epoch, ..stamp },
-            event: self.slots[slot].event,
-        })
+        Some(Ticket { slot, stamp: Stamp { epoch, ..stamp }, event: self.slots[slot].event })
     }
 
     /// The stream's oldest fence that the host has not seen finish.
@@ -258,9 +228,7 @@ impl Timeline {
 
     /// `stream` has been given a wait for the ticket's event.
     pub fn waited(&mut self, stream: StreamId, ticket: Ticket) {
-        self.lines[stream.index()]
-            .clock
-            .merge(&self.slots[ticket.slot].clock);
+        self.lines[stream.index()].clock.merge(&self.slots[ticket.slot].clock);
         self.hand_back(ticket);
     }
 
@@ -278,23 +246,17 @@ impl Timeline {
 
     fn first_fence_covering(&self, stamp: Stamp) -> Option<(u64, usize)> {
         let fences = &self.lines[stamp.stream.index()].fences;
-        fences
-            .get(fences.partition_point(|&(epoch, _)| epoch < stamp.epoch))
-            .copied()
+        fences.get(fences.partition_point(|&(epoch, _)| epoch < stamp.epoch)).copied()
     }
 
     fn retire_fences(&mut self) {
         for (line, seen) in self.lines.iter_mut().zip(self.host.stamps()) {
- line.drained = seen.epoch >= line.epoch;
+            line.drained = seen.epoch >= line.epoch;
             while let Some(&(_, slot)) = line.fences.front().filter(|fence| fence.0 <= seen.epoch) {
                 line.fences.pop_front();
                 Self::unclaim(&mut self.slots, &mut self.spare, slot);
             }
-            while line
-                .point_to_point
-                .front()
-                .is_some_and(|&epoch| epoch <= seen.epoch)
-            {
+            while line.point_to_point.front().is_some_and(|&epoch| epoch <= seen.epoch) {
                 line.point_to_point.pop_front();
             }
         }
@@ -379,7 +341,7 @@ mod tests {
         let successor = timeline.add_stream();
         assert_eq!(successor, b);
         assert!(!timeline.follows(successor, work));
- assert!(!timeline.ordered(Some(successor), after));
+        assert!(!timeline.ordered(Some(successor), after));
         assert!(!timeline.ordered(Some(a), timeline.now(successor)));
     }
 

@@ -46,10 +46,7 @@ impl Uses {
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> + '_ {
-        self.0.iter().map(|used| Stamp {
-            stream: used.stream,
-            epoch: used.touched,
-        })
+        self.0.iter().map(|used| Stamp { stream: used.stream, epoch: used.touched })
     }
 
     pub fn note(&mut self, stamp: Stamp, kind: AccessKind, span: Span) {
@@ -74,36 +71,29 @@ impl Uses {
         stream: StreamId,
         kind: AccessKind,
     ) -> Option<Stamp> {
-        self.0
-            .iter_mut()
-            .filter(|used| used.stream != stream)
-            .find_map(|used| {
-                let now = timeline.now(used.stream).epoch;
-                if used.open == Some(AccessKind::Write) {
-                    // An open read may hide behind the write, and its borrow may still be running.
-                    (used.wrote, used.open) = (now, Some(AccessKind::Read));
-                }
-                let epoch = match kind {
-                    AccessKind::Read => used.wrote,
-                    AccessKind::Write => {
-                        if used.open.take().is_some() {
-                            used.touched = now;
-                        }
-                        used.touched
+        self.0.iter_mut().filter(|used| used.stream != stream).find_map(|used| {
+            let now = timeline.now(used.stream).epoch;
+            if used.open == Some(AccessKind::Write) {
+                // An open read may hide behind the write, and its borrow may still be running.
+                (used.wrote, used.open) = (now, Some(AccessKind::Read));
+            }
+            let epoch = match kind {
+                AccessKind::Read => used.wrote,
+                AccessKind::Write => {
+                    if used.open.take().is_some() {
+                        used.touched = now;
                     }
-                };
-                let stamp = Stamp {
-                    stream: used.stream,
-                    epoch,
-                };
-                (!timeline.ordered(Some(stream), stamp)).then_some(stamp)
-            })
+                    used.touched
+                }
+            };
+            let stamp = Stamp { stream: used.stream, epoch };
+            (!timeline.ordered(Some(stream), stamp)).then_some(stamp)
+        })
     }
 
     /// A write on `stream` follows all earlier uses, so from then on it stands for them.
     pub fn supersede(&mut self, stream: StreamId) {
-        self.0
-            .retain(|used| used.stream == stream || used.until_drop);
+        self.0.retain(|used| used.stream == stream || used.until_drop);
     }
 
     /// The block is being dropped: whatever was open ends now.
@@ -116,20 +106,10 @@ impl Uses {
     }
 
     fn entry(&mut self, stream: StreamId) -> &mut Use {
-        let index = self
-            .0
-            .iter()
-            .position(|used| used.stream == stream)
-            .unwrap_or_else(|| {
-                self.0.push(Use {
-                    stream,
-                    wrote: 0,
-                    touched: 0,
-                    open: None,
-                    until_drop: false,
-                });
-                self.0.len() - 1
-            });
+        let index = self.0.iter().position(|used| used.stream == stream).unwrap_or_else(|| {
+            self.0.push(Use { stream, wrote: 0, touched: 0, open: None, until_drop: false });
+            self.0.len() - 1
+        });
         &mut self.0[index]
     }
 }

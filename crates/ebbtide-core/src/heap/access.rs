@@ -38,9 +38,7 @@ impl Heap {
     ) -> Result<Option<Stamp>, Refusal> {
         self.check_usable(block)?;
         self.start_tracking(block.0, Some(stream));
-        Ok(self.records[block.0 as usize]
-            .uses
-            .conflict(&self.timeline, stream, kind))
+        Ok(self.records[block.0 as usize].uses.conflict(&self.timeline, stream, kind))
     }
 
     /// Starts an access that has no conflict left. Its pool can neither sleep nor be reset until
@@ -53,9 +51,7 @@ impl Heap {
             record.uses.supersede(stream);
             record.produced = false;
         }
-        record
-            .uses
-            .note(self.timeline.now(stream), kind, Span::Queued);
+        record.uses.note(self.timeline.now(stream), kind, Span::Queued);
     }
 
     /// Ends an access. It is stamped again, since another thread may have put a fence on the
@@ -63,9 +59,7 @@ impl Heap {
     pub fn end_access(&mut self, block: BlockId, stream: StreamId, kind: AccessKind, span: Span) {
         let pool = self.pool_of(block.0);
         self.pools[pool].accesses -= 1;
-        self.records[block.0 as usize]
-            .uses
-            .note(self.timeline.now(stream), kind, span);
+        self.records[block.0 as usize].uses.note(self.timeline.now(stream), kind, span);
     }
 
     /// Counts the block as in use on `stream` until it is dropped, and orders nothing.
@@ -86,9 +80,7 @@ impl Heap {
     /// The collective whose result the block holds.
     pub fn producer(&self, block: BlockId) -> Option<CollectiveId> {
         let record = &self.records[block.0 as usize];
-        record
-            .collective
-            .filter(|_| !self.space[block.0].simple && record.produced)
+        record.collective.filter(|_| !self.space[block.0].simple && record.produced)
     }
 
     /// Whether the block lies in this pool.
@@ -116,14 +108,7 @@ impl Heap {
         let (node, record) = (&mut self.space[id], &mut self.records[id as usize]);
         if let Some(stream) = home.filter(|_| record.uses.is_empty()) {
             // The memory's earlier users are ordered before this point, and nowhere else.
-            record.uses.note(
-                Stamp {
-                    stream,
-                    epoch: node.epoch,
-                },
-                AccessKind::Write,
-                Span::Queued,
-            );
+            record.uses.note(Stamp { stream, epoch: node.epoch }, AccessKind::Write, Span::Queued);
         }
         if node.simple && (user.is_none() || user != home) {
             node.simple = false;
@@ -168,10 +153,7 @@ impl Heap {
         if self.pools[pool].kind == PoolKind::Registered {
             // Placement must not depend on timing, so the next owner inherits the uses.
             let debt = &mut self.pools[pool].debt;
-            self.records[id as usize]
-                .uses
-                .stamps()
-                .for_each(|stamp| debt.advance(stamp));
+            self.records[id as usize].uses.stamps().for_each(|stamp| debt.advance(stamp));
             self.log_immediate_free(id);
             self.file_ready(id);
         } else if self.is_settled(id) {
@@ -212,25 +194,16 @@ impl Heap {
 
     fn is_settled(&self, id: NodeId) -> bool {
         let home = self.home_of(id);
-        self.records[id as usize]
-            .uses
-            .stamps()
-            .all(|stamp| self.timeline.ordered(home, stamp))
+        self.records[id as usize].uses.stamps().all(|stamp| self.timeline.ordered(home, stamp))
     }
 
     fn file_settled(&mut self, id: NodeId) {
-        let seen = self.records[id as usize]
-            .uses
-            .stamps()
-            .all(|stamp| self.timeline.seen(stamp));
+        let seen = self.records[id as usize].uses.stamps().all(|stamp| self.timeline.seen(stamp));
         match self.home_of(id) {
             // Only the present epoch is sure to come after the waits that ordered the stream.
-            Some(home) if !seen => self.file(
-                id,
-                self.space[id].lane,
-                self.timeline.now(home).epoch,
-                Clean::default(),
-            ),
+            Some(home) if !seen => {
+                self.file(id, self.space[id].lane, self.timeline.now(home).epoch, Clean::default())
+            }
             _ => self.file_ready(id),
         };
     }

@@ -26,18 +26,12 @@ impl Heap {
         for id in self.space.iter() {
             let (node, before) = (&self.space[id], &self.space[previous]);
             ensure!(node.left == previous, "{node:?} is linked wrongly");
-            ensure!(
-                previous == NIL || before.end() == node.address,
-                "{node:?} leaves a hole"
-            );
+            ensure!(previous == NIL || before.end() == node.address, "{node:?} leaves a hole");
             ensure!(
                 node.bytes > 0 && node.state != State::Detached,
                 "{node:?} should not be listed"
             );
-            ensure!(
-                (node.address | node.bytes) % ALIGNMENT == 0,
-                "{node:?} is misaligned"
-            );
+            ensure!((node.address | node.bytes) % ALIGNMENT == 0, "{node:?} is misaligned");
             let same_lane = node.state == State::Free && node.lane == before.lane;
             let mergeable = before.state == node.state && (same_lane || node.state == State::Gap);
             ensure!(!mergeable, "{node:?} should have merged with {before:?}");
@@ -55,10 +49,7 @@ impl Heap {
         let mut free = Vec::new();
         for (index, lane) in (0..).zip(&self.lanes) {
             let blocks: Vec<_> = lane.bins.at_least(&self.space, 0).collect();
-            ensure!(
-                blocks.len() == lane.bins.blocks,
-                "lane {index} miscounts its blocks"
-            );
+            ensure!(blocks.len() == lane.bins.blocks, "lane {index} miscounts its blocks");
             for &id in &blocks {
                 let node = &self.space[id];
                 let found = lane.bins.at_least(&self.space, node.bytes).next().is_some();
@@ -75,27 +66,17 @@ impl Heap {
         for (state, list) in lists {
             let mut listed = list.clone();
             listed.sort_unstable_by_key(|&id| self.space[id].address);
-            let actual = self
-                .space
-                .iter()
-                .filter(|&id| self.space[id].state == state);
+            let actual = self.space.iter().filter(|&id| self.space[id].state == state);
             ensure!(actual.eq(listed), "the list of {state:?} nodes is wrong");
         }
         let retired: u64 = self.retired.iter().map(|&id| self.space[id].bytes).sum();
-        ensure!(
-            retired == self.retired_bytes,
-            "retired bytes are miscounted"
-        );
+        ensure!(retired == self.retired_bytes, "retired bytes are miscounted");
         Ok(())
     }
 
     /// With equal totals for each pool, this shows that blocks and pages cover the same addresses.
     fn check_pages(&self) -> Result<(), String> {
-        for id in self
-            .space
-            .iter()
-            .filter(|&id| self.space[id].state.is_backed())
-        {
+        for id in self.space.iter().filter(|&id| self.space[id].state.is_backed()) {
             let node = &self.space[id];
             let mut reached = node.address;
             while reached < node.end() {
@@ -103,10 +84,7 @@ impl Heap {
                 let end = page
                     .filter(|(_, page)| page.pool == self.pool_of(id))
                     .map_or(0, |(address, page)| address + page.bytes);
-                ensure!(
-                    end > reached,
-                    "{node:?} has no page of its pool at {reached:#x}"
-                );
+                ensure!(end > reached, "{node:?} has no page of its pool at {reached:#x}");
                 reached = end;
             }
         }
@@ -116,11 +94,7 @@ impl Heap {
     fn check_counters(&self) -> Result<(), String> {
         // Reserved, live, pending and requested bytes.
         let mut by_pool = vec![[0; 4]; self.pools.len()];
-        for id in self
-            .space
-            .iter()
-            .filter(|&id| self.space[id].state.is_backed())
-        {
+        for id in self.space.iter().filter(|&id| self.space[id].state.is_backed()) {
             let (node, sums) = (&self.space[id], &mut by_pool[self.pool_of(id)]);
             sums[0] += node.bytes;
             match node.state {
@@ -135,36 +109,20 @@ impl Heap {
         let mut total = [0; 4];
         for (index, (pool, sums)) in self.pools.iter().zip(by_pool).enumerate() {
             let (name, counted) = (&pool.name, [pool.reserved, pool.live, pool.pending]);
-            ensure!(
-                counted == sums[..3],
-                "pool {name} counts {counted:?} but holds {sums:?}"
-            );
+            ensure!(counted == sums[..3], "pool {name} counts {counted:?} but holds {sums:?}");
             let pages = self.pages.values().filter(|page| page.pool == index);
             let paged: u64 = pages.map(|page| page.bytes).sum();
-            ensure!(
-                paged == pool.reserved,
-                "pool {name} has {paged} bytes of pages"
-            );
+            ensure!(paged == pool.reserved, "pool {name} has {paged} bytes of pages");
             ensure!(pool.reserved <= pool.cap, "pool {name} is over its cap");
             if pool.holds_memory() {
                 total = std::array::from_fn(|i| total[i] + sums[i]);
             }
         }
         let stats = &self.stats;
-        let counted = [
-            stats.reserved_bytes,
-            stats.live_bytes,
-            stats.pending_bytes,
-            stats.requested_bytes,
-        ];
-        ensure!(
-            counted == total,
-            "the heap counts {counted:?} but holds {total:?}"
-        );
-        ensure!(
-            stats.reserved_bytes <= self.policy.limit,
-            "the heap is over its limit"
-        );
+        let counted =
+            [stats.reserved_bytes, stats.live_bytes, stats.pending_bytes, stats.requested_bytes];
+        ensure!(counted == total, "the heap counts {counted:?} but holds {total:?}");
+        ensure!(stats.reserved_bytes <= self.policy.limit, "the heap is over its limit");
         Ok(())
     }
 }

@@ -50,11 +50,7 @@ impl Growth {
 
     /// The bytes that the driver must provide.
     pub fn new_bytes(&self) -> u64 {
-        self.pages
-            .iter()
-            .filter(|page| page.is_new())
-            .map(|page| page.bytes)
-            .sum()
+        self.pages.iter().filter(|page| page.is_new()).map(|page| page.bytes).sum()
     }
 }
 
@@ -78,10 +74,7 @@ impl Heap {
     /// Whether the request would fit if nothing but live blocks stood in its way.
     pub(super) fn could_ever_fit(&self, pool: usize, bytes: u64, attempt: &Attempt) -> bool {
         let sources = self.sources(pool, attempt.borrowing);
-        let idle: u64 = sources
-            .iter()
-            .map(|&p| self.pools[p].reserved - self.pools[p].live)
-            .sum();
+        let idle: u64 = sources.iter().map(|&p| self.pools[p].reserved - self.pools[p].live).sum();
         let pool = &self.pools[pool];
         bytes <= idle.saturating_add(self.room(attempt.device_room))
             && bytes <= pool.cap.saturating_sub(pool.live)
@@ -96,7 +89,7 @@ impl Heap {
             let (sources, moved, borrowed) = self.pick_pages(lane, anchor, missing, attempt);
             let cap_room = self.pools[pool].room() - borrowed;
             let room = self.room(attempt.device_room).min(cap_room);
-            let page = self.policy.page_for(request.bytes);
+            let page = self.policy.page_for(self.pools[pool].reserved + missing);
             let Some(sizes) = self.new_page_sizes(missing.saturating_sub(moved), page, room) else {
                 return Advice::Exhausted;
             };
@@ -123,20 +116,14 @@ impl Heap {
         }
         let page = match state.kind {
             PoolKind::Registered => u64::MAX,
-            _ => self.policy.page_for(0),
+            _ => self.policy.page_for(bytes),
         };
         let (ready, room) = (state.ready, self.room(u64::MAX).min(state.room()));
         let exact = missing.checked_next_multiple_of(self.policy.granularity);
         let sizes = exact.and_then(|exact| self.new_page_sizes(missing, page, room.min(exact)));
         let sizes = sizes.ok_or(Advice::Exhausted)?;
         let target = self.claim_addresses(pool.0, NIL, sizes.iter().sum());
-        Ok(Some(self.order(
-            ready,
-            target.ok_or(Advice::OutOfAddresses)?,
-            NIL,
-            &[],
-            &sizes,
-        )))
+        Ok(Some(self.order(ready, target.ok_or(Advice::OutOfAddresses)?, NIL, &[], &sizes)))
     }
 
     /// Whether the pool could hold `bytes` if other pools kept only what is live.
@@ -155,9 +142,7 @@ impl Heap {
             let at_hand = node.state == State::Free && lanes.contains(&node.lane);
             (at_hand && node.bytes + room >= request.bytes).then_some(id)
         });
-        anchors
-            .max_by_key(|&id| self.space[id].bytes)
-            .unwrap_or(NIL)
+        anchors.max_by_key(|&id| self.space[id].bytes).unwrap_or(NIL)
     }
 
     /// Free pages for up to `missing` bytes; their bytes; and how many of those are other pools'.
@@ -168,26 +153,11 @@ impl Heap {
         missing: u64,
         attempt: &Attempt,
     ) -> (Vec<Source>, u64, u64) {
-        let (own, stream) = (
-            self.lanes[lane as usize].pool,
-            self.lanes[lane as usize].stream,
-        );
+        let (own, stream) = (self.lanes[lane as usize].pool, self.lanes[lane as usize].stream);
         let (mut picked, mut moved, mut borrowed) = (Vec::new(), 0, 0);
         for pool in self.sources(own, attempt.borrowing) {
             let state = &self.pools[pool];
             if !state.gives_pages() {
-                continue;
-            }
-            if pool == own
-                && !attempt.borrowing
-                && attempt.device_room == u64::MAX
-                && state.reserved + missing
-                    <= state
-                        .recent_peak
-                        .max(state.live + missing + self.space[anchor].bytes)
-                        / 1000
-                        * crate::policy::knob("K_SLACK", 0)
-            {
                 continue;
             }
             let mut allowance = match pool == own {
@@ -200,10 +170,8 @@ impl Heap {
                 .flat_map(|lane| lane.bins.at_least(&self.space, self.policy.granularity))
                 .filter(|&id| id != anchor)
                 .collect();
+            // Small holes first: the large ones may yet fit a request as they are.
             blocks.sort_unstable_by_key(|&id| self.space[id].bytes);
-            if crate::policy::knob("K_REV", 0) == 1 {
-                blocks.reverse();
-            }
             for block in blocks {
                 for (address, page) in self.pages_within(self.space[block].range()) {
                     if moved >= missing {
@@ -227,10 +195,7 @@ impl Heap {
         if missing > room {
             return None;
         }
-        let least = self.policy.page_for(0);
-        let mut left = missing
-            .checked_next_multiple_of(least)
-            .map_or(room, |bytes| bytes.min(room));
+        let mut left = missing.checked_next_multiple_of(page).map_or(room, |bytes| bytes.min(room));
         let sizes = std::iter::from_fn(|| {
             let bytes = left.min(page);
             left -= bytes;
@@ -243,12 +208,7 @@ impl Heap {
     fn claim_addresses(&mut self, pool: usize, anchor: NodeId, bytes: u64) -> Option<NodeId> {
         let fits = |&gap: &NodeId| self.space[gap].bytes >= bytes;
         let gap = match anchor {
-            NIL => self
-                .gaps
-                .iter()
-                .copied()
-                .filter(fits)
-                .min_by_key(|&g| self.space[g].address),
+            NIL => self.gaps.iter().copied().filter(fits).min_by_key(|&g| self.space[g].address),
             _ => Some(self.space[anchor].right).filter(fits),
         }?;
         // Pools that grow in turn would otherwise cut each other's ranges into pieces.
@@ -285,12 +245,7 @@ impl Heap {
             let source = self.carve(block, old..old + bytes);
             let lender = self.pool_of(source);
             self.pools[lender].begin_order(bytes);
-            pages.push(Mapping {
-                address: 0,
-                bytes,
-                handle,
-                source,
-            });
+            pages.push(Mapping { address: 0, bytes, handle, source });
         }
         pages.extend(sizes.iter().map(|&bytes| Mapping {
             address: 0,
@@ -310,13 +265,7 @@ impl Heap {
         self.incoming_bytes += new_bytes;
         self.open_orders += 1;
         self.space[target].lane = lane;
-        Growth {
-            pages,
-            exportable: pool.kind == PoolKind::Registered,
-            lane,
-            target,
-            anchor,
-        }
+        Growth { pages, exportable: pool.kind == PoolKind::Registered, lane, target, anchor }
     }
 
     /// Takes in a growth whose pages are all mapped, and serves its request.
@@ -335,12 +284,7 @@ impl Heap {
         let stream = self.lanes[growth.lane as usize].stream;
         let (mut epoch, mut clean) = (0, Clean::default());
         for mapping in &growth.pages {
-            let Mapping {
-                address,
-                bytes,
-                source,
-                ..
-            } = *mapping;
+            let Mapping { address, bytes, source, .. } = *mapping;
             let action = if mapping.is_new() {
                 self.stats.pages_created += 1;
                 self.stats.reserved_bytes += bytes;
@@ -356,32 +300,16 @@ impl Heap {
             // The page's work at its old address is still its work at the new one.
             match self.last_use(source).filter(|_| source != NIL) {
                 Some(stamp) => epoch = epoch.max(stamp.epoch),
-                None => {
-                    clean = clean.join(Clean {
-                        start: address,
-                        bytes,
-                    })
-                }
+                None => clean = clean.join(Clean { start: address, bytes }),
             }
-            self.pages.extend(mapping.handle.map(|handle| {
-                (
-                    address,
-                    Page {
-                        bytes,
-                        handle,
-                        pool,
-                    },
-                )
-            }));
+            self.pages.extend(mapping.handle.map(|handle| (address, Page { bytes, handle, pool })));
             self.pools[pool].reserved += bytes;
             self.log(action, address, bytes, stream, None);
         }
         let state = &mut self.pools[pool];
         state.peak_reserved = state.peak_reserved.max(state.reserved);
-        self.stats.peak_reserved_bytes = self
-            .stats
-            .peak_reserved_bytes
-            .max(self.stats.reserved_bytes);
+        self.stats.peak_reserved_bytes =
+            self.stats.peak_reserved_bytes.max(self.stats.reserved_bytes);
 
         if growth.anchor != NIL {
             let anchor = &self.space[growth.anchor];
@@ -401,20 +329,13 @@ impl Heap {
                 true => std::mem::replace(&mut rest, NIL),
                 false => self.space.split_front(rest, mapping.bytes),
             };
-            self.space[alias].clean = Clean {
-                start: mapping.address,
-                bytes: mapping.bytes,
-            };
+            self.space[alias].clean = Clean { start: mapping.address, bytes: mapping.bytes };
             self.retire(alias);
         }
         if rest != NIL {
             self.open_gap(rest);
         }
-        let claimed = growth
-            .pages
-            .iter()
-            .map(|page| page.source)
-            .chain([growth.anchor]);
+        let claimed = growth.pages.iter().map(|page| page.source).chain([growth.anchor]);
         for id in claimed.filter(|&id| id != NIL) {
             self.file_again(id);
         }

@@ -138,11 +138,7 @@ impl Heap {
             stats: Stats::default(),
             history: None,
         };
-        heap.add_pool(PoolSpec {
-            name: "default".into(),
-            kind: PoolKind::Movable,
-            cap: u64::MAX,
-        });
+        heap.add_pool(PoolSpec { name: "default".into(), kind: PoolKind::Movable, cap: u64::MAX });
         heap
     }
 
@@ -178,12 +174,7 @@ impl Heap {
                     self.log_immediate_free(block.0);
                 }
                 // The block's own stream may have used it without saying so, up to this moment.
-                self.file(
-                    block.0,
-                    lane,
-                    self.timeline.now(home).epoch,
-                    Clean::default(),
-                );
+                self.file(block.0, lane, self.timeline.now(home).epoch, Clean::default());
             }
             _ => self.free_tracked(block.0),
         }
@@ -271,18 +262,13 @@ impl Heap {
 
     #[inline]
     fn unlist(&mut self, id: NodeId) {
-        self.lanes[self.space[id].lane as usize]
-            .bins
-            .remove(&mut self.space, id);
+        self.lanes[self.space[id].lane as usize].bins.remove(&mut self.space, id);
     }
 
     /// Files an unlisted block as usable by every stream.
     fn file_ready(&mut self, id: NodeId) -> NodeId {
         let node = &self.space[id];
-        let whole = Clean {
-            start: node.address,
-            bytes: node.bytes,
-        };
+        let whole = Clean { start: node.address, bytes: node.bytes };
         self.file(id, self.lanes[node.lane as usize].ready, 0, whole)
     }
 
@@ -303,16 +289,9 @@ impl Heap {
             node.clean = node.clean.within(node.range());
             front
         };
-        let below = if whole.start < part.start {
-            cut_before(part.start)
-        } else {
-            NIL
-        };
-        let (carved, above) = if part.end < whole.end {
-            (cut_before(part.end), id)
-        } else {
-            (id, NIL)
-        };
+        let below = if whole.start < part.start { cut_before(part.start) } else { NIL };
+        let (carved, above) =
+            if part.end < whole.end { (cut_before(part.end), id) } else { (id, NIL) };
         for side in [below, above].into_iter().filter(|&side| side != NIL) {
             self.lanes[lane].bins.insert(&mut self.space, side);
         }
@@ -324,10 +303,7 @@ impl Heap {
     fn last_use(&self, id: NodeId) -> Option<Stamp> {
         let node = &self.space[id];
         let stream = self.lanes[node.lane as usize].stream?;
-        (node.clean.bytes < node.bytes).then_some(Stamp {
-            stream,
-            epoch: node.epoch,
-        })
+        (node.clean.bytes < node.bytes).then_some(Stamp { stream, epoch: node.epoch })
     }
 
     fn home_of(&self, id: NodeId) -> Option<StreamId> {
@@ -341,10 +317,7 @@ impl Heap {
     /// The pages that lie wholly inside a range.
     fn pages_within(&self, range: Range<u64>) -> impl Iterator<Item = (u64, Page)> + '_ {
         let end = range.end;
-        let pages = self
-            .pages
-            .range(range)
-            .map(|(&address, &page)| (address, page));
+        let pages = self.pages.range(range).map(|(&address, &page)| (address, page));
         pages.take_while(move |(address, page)| address + page.bytes <= end)
     }
 

@@ -122,9 +122,7 @@ impl Pool {
 
     /// Starts a new period of idle release, and returns the bytes to keep for the last one.
     pub fn end_period(&mut self) -> u64 {
-        let needed = self
-            .recent_peak
-            .max(std::mem::take(&mut self.peak_before_reset));
+        let needed = self.recent_peak.max(std::mem::take(&mut self.peak_before_reset));
         self.earlier_peak = self.earlier_peak.max(self.recent_peak);
         self.recent_peak = self.live;
         needed.max(self.wanted)
@@ -154,10 +152,7 @@ impl Heap {
         let index = vacant.unwrap_or(self.pools.len());
         let (ready, by_stream) = match self.pools.get_mut(index) {
             Some(old) => (old.ready, std::mem::take(&mut old.by_stream)),
-            None => (
-                self.add_lane(index, None, self.lanes.len() as u32),
-                Vec::new(),
-            ),
+            None => (self.add_lane(index, None, self.lanes.len() as u32), Vec::new()),
         };
         let pool = Pool {
             live: 0,
@@ -205,12 +200,7 @@ impl Heap {
     }
 
     fn add_lane(&mut self, pool: usize, stream: Option<StreamId>, ready: u32) -> u32 {
-        self.lanes.push(LaneState {
-            bins: Bins::default(),
-            pool,
-            stream,
-            ready,
-        });
+        self.lanes.push(LaneState { bins: Bins::default(), pool, stream, ready });
         self.lanes.len() as u32 - 1
     }
 
@@ -248,26 +238,19 @@ impl Heap {
     /// The address, size and handle of each of the pool's pages.
     pub fn pages_of(&self, pool: PoolId) -> Vec<(u64, u64, PageHandle)> {
         let pages = self.pages.iter().filter(|(_, page)| page.pool == pool.0);
-        pages
-            .map(|(&address, page)| (address, page.bytes, page.handle))
-            .collect()
+        pages.map(|(&address, page)| (address, page.bytes, page.handle)).collect()
     }
 
     fn nodes_of(&self, pool: usize, state: State) -> Vec<NodeId> {
         let nodes = self.space.iter();
-        nodes
-            .filter(|&id| self.space[id].state == state && self.pool_of(id) == pool)
-            .collect()
+        nodes.filter(|&id| self.space[id].state == state && self.pool_of(id) == pool).collect()
     }
 
     /// Frees every block of the pool. Their handles stay valid, but are refused.
     pub fn reset_pool(&mut self, pool: PoolId) -> Result<(), Refusal> {
         self.pools[pool.0].check_idle()?;
         let live = self.nodes_of(pool.0, State::Live);
-        if live
-            .iter()
-            .any(|&id| !self.space[id].simple && self.records[id as usize].graphs > 0)
-        {
+        if live.iter().any(|&id| !self.space[id].simple && self.records[id as usize].graphs > 0) {
             return Err(Refusal::Busy(self.pools[pool.0].name.clone()));
         }
         for id in live {
@@ -287,10 +270,7 @@ impl Heap {
 
     /// Work that may touch the pool's free or pending blocks and that `stream` does not follow.
     pub fn debt_before(&self, pool: PoolId, stream: StreamId) -> Option<Stamp> {
-        let pending = self
-            .pending
-            .iter()
-            .filter(|&&id| self.pool_of(id) == pool.0);
+        let pending = self.pending.iter().filter(|&&id| self.pool_of(id) == pool.0);
         let debts = self.pools[pool.0].debt.stamps();
         debts
             .filter(|&stamp| !self.timeline.ordered(Some(stream), stamp))
@@ -308,16 +288,15 @@ impl Heap {
     pub fn closed_pools(&self) -> Vec<PoolId> {
         let pools = self.pools.iter().enumerate();
         let open_ended = |pool: &Pool| pool.reserved > 0 || pool.kind != PoolKind::Movable;
-        pools
-            .filter(|(_, pool)| pool.closed && open_ended(pool))
-            .map(|(i, _)| PoolId(i))
-            .collect()
+        pools.filter(|(_, pool)| pool.closed && open_ended(pool)).map(|(i, _)| PoolId(i)).collect()
     }
 
     /// Whether a pool is closed, with no blocks and no work that could touch its free space.
     pub fn is_closed_and_drained(&self, pool: PoolId) -> bool {
         let pool = &self.pools[pool.0];
-        pool.closed && pool.live + pool.pending == 0 && pool.debt.stamps().all(|stamp| self.timeline.seen(stamp))
+        pool.closed
+            && pool.live + pool.pending == 0
+            && pool.debt.stamps().all(|stamp| self.timeline.seen(stamp))
     }
 
     /// Lets a closed and drained pool's pages go. A sleeping one has only addresses to give back.
@@ -337,7 +316,7 @@ impl Heap {
     pub fn begin_sleep(&mut self, pool: PoolId) -> Result<Vec<Stamp>, Refusal> {
         self.pools[pool.0].check_idle()?;
         self.pools[pool.0].phase = Phase::Drowsy;
-        let mut latest = Clock::default();
+        let mut work = self.withheld(&[pool.0], None).1;
         for id in self.nodes_of(pool.0, State::Live) {
             // Also takes the block off the fast path, which knows nothing of sleep.
             self.start_tracking(id, None);
@@ -345,19 +324,10 @@ impl Heap {
             let mut uses = record.uses.clone();
             uses.close(&self.timeline);
             let home = self.home_of(id).filter(|_| !record.dropped);
-            let stamps = uses
-                .stamps()
-                .chain(home.map(|home| self.timeline.now(home)));
-            stamps.for_each(|stamp| latest.advance(stamp));
+            let stamps = uses.stamps().chain(home.map(|home| self.timeline.now(home)));
+            work.extend(stamps);
         }
-        self.withheld(&[pool.0], None)
-            .1
-            .into_iter()
-            .for_each(|stamp| latest.advance(stamp));
-        Ok(latest
-            .stamps()
-            .filter(|&stamp| !self.timeline.seen(stamp))
-            .collect())
+        Ok(self.latest_unseen(work))
     }
 
     /// Ends a sleep that failed before any page was released.
@@ -371,8 +341,7 @@ impl Heap {
             self.end_pending(id);
             self.file_ready(id);
         }
-        self.pending
-            .retain(|&id| self.space[id].state == State::Pending);
+        self.pending.retain(|&id| self.space[id].state == State::Pending);
         self.pools[pool.0].phase = Phase::Asleep;
         self.stats.pages_released += self.pages_of(pool).len() as u64;
         self.stats.requested_bytes -= self.requested_in(pool);
@@ -403,9 +372,7 @@ impl Heap {
             return;
         };
         let pages = self.pages.values_mut().filter(|page| page.pool == pool.0);
-        pages
-            .zip(handles)
-            .for_each(|(page, &handle)| page.handle = handle);
+        pages.zip(handles).for_each(|(page, &handle)| page.handle = handle);
         self.pools[pool.0].phase = Phase::Awake;
         self.stats.requested_bytes += self.requested_in(pool);
         let stats = &mut self.stats;
@@ -419,8 +386,6 @@ impl Heap {
 
     fn requested_in(&self, pool: PoolId) -> u64 {
         let live = self.nodes_of(pool.0, State::Live);
-        live.iter()
-            .map(|&id| self.records[id as usize].requested)
-            .sum()
+        live.iter().map(|&id| self.records[id as usize].requested).sum()
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{Heap, PageHandle, PoolId, PoolKind};
-use crate::clock::Stamp;
+use crate::clock::{Clock, Stamp};
 use crate::history::Action;
 use crate::space::{NodeId, State};
 use crate::stats::Trimmed;
@@ -25,62 +25,45 @@ impl Heap {
     /// The latest work on each stream that keeps free pages or old addresses from being unmapped.
     pub fn unfinished(&self) -> Vec<Stamp> {
         let pools: Vec<usize> = (0..self.pools.len()).collect();
-        let mut latest = crate::clock::Clock::default();
-        let debts = self
-            .pools
-            .iter()
-            .filter(|pool| pool.closed)
-            .flat_map(|pool| pool.debt.stamps());
+        let debts =
+            self.pools.iter().filter(|pool| pool.closed).flat_map(|pool| pool.debt.stamps());
         let retired = self.retired.iter().filter_map(|&id| self.last_use(id));
-        for stamp in self
-            .withheld(&pools, None)
-            .1
-            .into_iter()
-            .chain(debts)
-            .chain(retired)
-        {
-            latest.advance(stamp);
-        }
-        latest
-            .stamps()
-            .filter(|&stamp| !self.timeline.seen(stamp))
-            .collect()
+        self.latest_unseen(self.withheld(&pools, None).1.into_iter().chain(debts).chain(retired))
     }
 
-    /// The last uses of old addresses, if there are enough of those to be worth unmapping now.
-    /// Unmapping costs nearly half as much as a move, and nothing depends on it but addresses.
-    pub fn addresses_due(&self) -> Option<Vec<Stamp>> {
-        let due = self.retired_bytes
-            > self.stats.reserved_bytes / 100 * crate::policy::knob("K_LAZY", 100);
-        due.then(|| {
-            self.retired
-                .iter()
-                .filter_map(|&id| self.last_use(id))
-                .collect()
-        })
+    /// The bytes of old addresses that should be unmapped now, and their last uses.
+    ///
+    /// An old address holds no memory, and unmapping it costs most of a move. So as many are let be
+    /// as there are addresses in use, which a job that settles down never exceeds.
+    pub fn addresses_due(&self) -> Option<(u64, Vec<Stamp>)> {
+        let excess = self.retired_bytes.saturating_sub(self.stats.reserved_bytes);
+        let last_uses = self.retired.iter().filter_map(|&id| self.last_use(id));
+        (excess > 0).then(|| (excess, self.latest_unseen(last_uses)))
     }
 
-    /// Orders to unmap every old address whose work the host has seen finish.
-    pub fn take_retired(&mut self) -> Vec<Release> {
-        let (done, waiting) = std::mem::take(&mut self.retired)
-            .into_iter()
-            .partition(|&id| {
-                self.last_use(id)
-                    .is_none_or(|stamp| self.timeline.seen(stamp))
-            });
-        self.retired = waiting;
-        let done: Vec<NodeId> = done;
+    /// For each stream, the last of these that the host has not seen finish.
+    pub(super) fn latest_unseen(&self, work: impl IntoIterator<Item = Stamp>) -> Vec<Stamp> {
+        let mut latest = Clock::default();
+        work.into_iter().for_each(|stamp| latest.advance(stamp));
+        latest.stamps().filter(|&stamp| !self.timeline.seen(stamp)).collect()
+    }
+
+    /// Orders to unmap, oldest first, about `bytes` of old addresses whose work has been seen.
+    pub fn take_retired(&mut self, mut bytes: u64) -> Vec<Release> {
+        let mut retired = std::mem::take(&mut self.retired);
+        let done = retired.extract_if(.., |&mut id| {
+            let due = bytes > 0 && self.last_use(id).is_none_or(|stamp| self.timeline.seen(stamp));
+            bytes = bytes.saturating_sub(u64::from(due) * self.space[id].bytes);
+            due
+        });
+        let done: Vec<NodeId> = done.collect();
+        self.retired = retired;
         self.open_orders += done.len();
         let orders = done.into_iter().map(|id| {
             let node = &mut self.space[id];
             node.state = State::Changing;
             self.retired_bytes -= node.bytes;
-            Release {
-                address: node.address,
-                bytes: node.bytes,
-                handle: None,
-                node: id,
-            }
+            Release { address: node.address, bytes: node.bytes, handle: None, node: id }
         });
         orders.collect()
     }
@@ -118,22 +101,14 @@ impl Heap {
         let mut pages: Vec<_> = self.idle_pages(pool).collect();
         pages.sort_unstable_by_key(|&(_, address, _)| Reverse(address));
         pages.retain(|&(_, _, bytes)| {
-            allowance
-                .checked_sub(bytes)
-                .map(|left| allowance = left)
-                .is_some()
+            allowance.checked_sub(bytes).map(|left| allowance = left).is_some()
         });
         self.open_orders += pages.len();
         // Upwards, since a block's upper part keeps its id.
         let orders = pages.into_iter().rev().map(|(block, address, bytes)| {
             self.pools[pool].begin_order(bytes);
             let handle = self.pages.get(&address).map(|page| page.handle);
-            Release {
-                address,
-                bytes,
-                handle,
-                node: self.carve(block, address..address + bytes),
-            }
+            Release { address, bytes, handle, node: self.carve(block, address..address + bytes) }
         });
         orders.collect()
     }
@@ -141,29 +116,18 @@ impl Heap {
     /// The block, address and size of each page that lies wholly in a ready block.
     fn idle_pages(&self, pool: usize) -> impl Iterator<Item = (NodeId, u64, u64)> + '_ {
         let ready = &self.lanes[self.pools[pool].ready as usize].bins;
-        ready
-            .at_least(&self.space, self.policy.granularity)
-            .flat_map(move |block| {
-                let pages = self.pages_within(self.space[block].range());
-                pages.map(move |(address, page)| (block, address, page.bytes))
-            })
+        ready.at_least(&self.space, self.policy.granularity).flat_map(move |block| {
+            let pages = self.pages_within(self.space[block].range());
+            pages.map(move |(address, page)| (block, address, page.bytes))
+        })
     }
 
     /// Takes the outcome of an order. One that failed leaves its page as it was.
     pub fn finish_release(&mut self, release: Release, unmapped: bool) {
-        let Release {
-            address,
-            bytes,
-            handle,
-            node,
-        } = release;
+        let Release { address, bytes, handle, node } = release;
         self.open_orders -= 1;
         if handle.is_none() {
-            return if unmapped {
-                self.open_gap(node)
-            } else {
-                self.retire(node)
-            };
+            return if unmapped { self.open_gap(node) } else { self.retire(node) };
         }
         let pool = self.pool_of(node);
         self.pools[pool].end_order(bytes);
@@ -181,16 +145,8 @@ impl Heap {
 
     /// Says why each reserved byte is still held.
     pub fn explain_kept(&self, released_bytes: u64) -> Trimmed {
-        let mut kept = Trimmed {
-            released_bytes,
-            ..Trimmed::default()
-        };
-        for (index, pool) in self
-            .pools
-            .iter()
-            .enumerate()
-            .filter(|(_, pool)| pool.holds_memory())
-        {
+        let mut kept = Trimmed { released_bytes, ..Trimmed::default() };
+        for (index, pool) in self.pools.iter().enumerate().filter(|(_, pool)| pool.holds_memory()) {
             kept.live_bytes += pool.live;
             let mut idle = pool.reserved - pool.live;
             if pool.kind != PoolKind::Movable {
@@ -211,10 +167,7 @@ impl Heap {
     /// Every mapping and page, for a runtime that is closing and has drained its streams.
     pub fn all_mappings(&self) -> Vec<(u64, u64, Option<PageHandle>)> {
         let retired = self.retired.iter().map(|&id| &self.space[id]);
-        let pages = self
-            .pages
-            .iter()
-            .filter(|(_, page)| self.pools[page.pool].holds_memory());
+        let pages = self.pages.iter().filter(|(_, page)| self.pools[page.pool].holds_memory());
         retired
             .map(|node| (node.address, node.bytes, None))
             .chain(pages.map(|(&address, page)| (address, page.bytes, Some(page.handle))))

@@ -13,12 +13,7 @@ use crate::stats::{Stats, Usage};
 impl Heap {
     /// The counters.
     pub fn stats(&self) -> Stats {
-        let Stats {
-            reserved_bytes,
-            live_bytes,
-            pending_bytes,
-            ..
-        } = self.stats;
+        let Stats { reserved_bytes, live_bytes, pending_bytes, .. } = self.stats;
         Stats {
             free_bytes: reserved_bytes - live_bytes - pending_bytes,
             mapped_address_bytes: reserved_bytes + self.retired_bytes,
@@ -50,47 +45,23 @@ impl Heap {
         origin: Origin,
     ) {
         self.stats.collectives += 1;
-        self.log(
-            Action::Collective(collective),
-            address,
-            bytes,
-            Some(stream),
-            Some(origin),
-        );
+        self.log(Action::Collective(collective), address, bytes, Some(stream), Some(origin));
     }
 
     /// Counts a failed request, and enters it in the history.
     pub fn count_out_of_memory(&mut self, request: &Request, device_free: u64) {
         self.stats.out_of_memory += 1;
-        let (stream, origin) = (
-            self.lanes[request.lane.0 as usize].stream,
-            request.origin.clone(),
-        );
-        self.log(
-            Action::OutOfMemory(device_free),
-            0,
-            request.requested,
-            stream,
-            Some(origin),
-        );
+        let (stream, origin) = (self.lanes[request.lane.0 as usize].stream, request.origin.clone());
+        self.log(Action::OutOfMemory(device_free), 0, request.requested, stream, Some(origin));
     }
 
     /// Live device memory by tag and call site, largest first.
     pub fn usage(&self) -> Vec<Usage> {
         let mut by_origin = HashMap::new();
-        for id in self
-            .space
-            .iter()
-            .filter(|&id| self.space[id].state == State::Live)
-        {
+        for id in self.space.iter().filter(|&id| self.space[id].state == State::Live) {
             if self.pools[self.pool_of(id)].holds_memory() {
                 let Origin { tag, site, .. } = self.records[id as usize].origin;
-                let blank = Usage {
-                    tag,
-                    site,
-                    bytes: 0,
-                    buffers: 0,
-                };
+                let blank = Usage { tag, site, bytes: 0, buffers: 0 };
                 let usage = by_origin.entry((tag, site)).or_insert(blank);
                 usage.bytes += self.space[id].bytes;
                 usage.buffers += 1;
@@ -104,11 +75,7 @@ impl Heap {
     /// Every block, and the history.
     pub fn snapshot(&self, device: usize) -> Snapshot {
         let mut segments: Vec<Segment> = Vec::new();
-        for id in self
-            .space
-            .iter()
-            .filter(|&id| self.space[id].state.is_backed())
-        {
+        for id in self.space.iter().filter(|&id| self.space[id].state.is_backed()) {
             let (block, pool) = (self.describe_block(id), self.pool_of(id));
             match segments.last_mut() {
                 Some(last)
@@ -140,11 +107,7 @@ impl Heap {
             pending_budget: Some(self.policy.pending_budget).filter(|&bytes| bytes != u64::MAX),
             streams: streams.collect(),
             segments,
-            events: history
-                .iter()
-                .flat_map(|history| &history.events)
-                .cloned()
-                .collect(),
+            events: history.iter().flat_map(|history| &history.events).cloned().collect(),
             overwritten_events: history.map_or(0, |history| history.overwritten),
         }
     }
@@ -156,10 +119,7 @@ impl Heap {
             State::Pending => BlockState::Pending,
             _ => BlockState::Free,
         };
-        let record = self
-            .records
-            .get(id as usize)
-            .filter(|_| state != BlockState::Free);
+        let record = self.records.get(id as usize).filter(|_| state != BlockState::Free);
         Block {
             address: node.address,
             bytes: node.bytes,
@@ -177,10 +137,7 @@ impl Heap {
     /// What keeps a dropped block from its own stream.
     pub(super) fn holders(&self, id: NodeId) -> impl Iterator<Item = Holder> + '_ {
         let (home, record) = (self.home_of(id), &self.records[id as usize]);
-        let stamps = record
-            .uses
-            .stamps()
-            .filter(move |&stamp| !self.timeline.ordered(home, stamp));
+        let stamps = record.uses.stamps().filter(move |&stamp| !self.timeline.ordered(home, stamp));
         stamps.map(|stamp| Holder {
             stream: self.timeline.serial(stamp.stream),
             collective: record.collective,
@@ -201,14 +158,7 @@ impl Heap {
     ) {
         let stream = self.serial(stream);
         if let Some(history) = &mut self.history {
-            history.push(Event {
-                time: history.now(),
-                action,
-                address,
-                bytes,
-                stream,
-                origin,
-            });
+            history.push(Event { time: history.now(), action, address, bytes, stream, origin });
         }
     }
 
@@ -217,13 +167,7 @@ impl Heap {
         if self.history.is_some() {
             let record = &self.records[id as usize];
             let (bytes, origin) = (record.requested, record.origin.clone());
-            self.log(
-                action,
-                self.space[id].address,
-                bytes,
-                self.home_of(id),
-                Some(origin),
-            );
+            self.log(action, self.space[id].address, bytes, self.home_of(id), Some(origin));
         }
     }
 
@@ -234,10 +178,7 @@ impl Heap {
         if let Some(history) = &mut self.history
             && let Some(requested) = history.events.back()
         {
-            history.push(Event {
-                action: Action::FreeCompleted,
-                ..requested.clone()
-            });
+            history.push(Event { action: Action::FreeCompleted, ..requested.clone() });
         }
     }
 }

@@ -80,10 +80,7 @@ impl Heap {
         }
         loop {
             let pools = self.sources(pool, attempt.borrowing);
-            pools
-                .iter()
-                .skip(1)
-                .for_each(|&other| self.promote(other, stream));
+            pools.iter().skip(1).for_each(|&other| self.promote(other, stream));
             let (withheld, stamps) = self.withheld(&pools, stream);
             if withheld > 0 && !std::mem::replace(&mut attempt.polled, true) {
                 return Ok(Advice::Poll(stamps));
@@ -98,9 +95,7 @@ impl Heap {
             {
                 return Ok(Advice::Wait(stamp));
             }
-            pools
-                .iter()
-                .for_each(|&pool| self.fuse_usable(pool, stream));
+            pools.iter().for_each(|&pool| self.fuse_usable(pool, stream));
             match self.plan_growth(request, attempt) {
                 Advice::Exhausted => {}
                 advice => return Ok(advice),
@@ -112,11 +107,7 @@ impl Heap {
                 return Ok(Advice::Wait(stamp));
             }
             if attempt.borrowing {
-                return Ok(if self.open_orders > 0 {
-                    Advice::Later
-                } else {
-                    Advice::Exhausted
-                });
+                return Ok(if self.open_orders > 0 { Advice::Later } else { Advice::Exhausted });
             }
             (attempt.borrowing, attempt.pressed, attempt.polled) = (true, true, false);
         }
@@ -136,14 +127,8 @@ impl Heap {
         };
         let (block, address) = self.take(hole, request);
         self.start_tracking(block.0, None);
-        for stamp in self.pools[pool]
-            .debt
-            .stamps()
-            .filter(|&stamp| !self.timeline.seen(stamp))
-        {
-            self.records[block.0 as usize]
-                .uses
-                .note(stamp, AccessKind::Write, Span::Queued);
+        for stamp in self.pools[pool].debt.stamps().filter(|&stamp| !self.timeline.seen(stamp)) {
+            self.records[block.0 as usize].uses.note(stamp, AccessKind::Write, Span::Queued);
         }
         Advice::Done(block, address)
     }
@@ -152,10 +137,7 @@ impl Heap {
     pub(super) fn promote(&mut self, pool: usize, stream: Option<StreamId>) {
         for id in self.foreign_blocks(pool, stream).collect::<Vec<_>>() {
             let clean = self.space[id].clean;
-            if self
-                .last_use(id)
-                .is_none_or(|stamp| self.timeline.seen(stamp))
-            {
+            if self.last_use(id).is_none_or(|stamp| self.timeline.seen(stamp)) {
                 self.unlist(id);
                 self.file_ready(id);
             } else if clean.bytes > 0 {
@@ -171,19 +153,14 @@ impl Heap {
         pool: usize,
         stream: Option<StreamId>,
     ) -> impl Iterator<Item = NodeId> + '_ {
-        let lanes = self.pools[pool]
-            .lanes()
-            .map(|lane| &self.lanes[lane as usize]);
+        let lanes = self.pools[pool].lanes().map(|lane| &self.lanes[lane as usize]);
         lanes
             .filter(move |lane| lane.stream.is_some() && lane.stream != stream)
             .flat_map(|lane| lane.bins.at_least(&self.space, 0))
     }
 
     fn pending_in(&self, pool: usize) -> impl Iterator<Item = NodeId> + '_ {
-        self.pending
-            .iter()
-            .copied()
-            .filter(move |&id| self.pool_of(id) == pool)
+        self.pending.iter().copied().filter(move |&id| self.pool_of(id) == pool)
     }
 
     /// The uses of a free or pending block that `stream` is not ordered after.
@@ -194,10 +171,7 @@ impl Heap {
     ) -> impl Iterator<Item = Stamp> + '_ {
         let pending = self.space[id].state == State::Pending;
         let uses = pending.then(|| self.records[id as usize].uses.stamps());
-        let stamps = uses
-            .into_iter()
-            .flatten()
-            .chain(self.last_use(id).filter(|_| !pending));
+        let stamps = uses.into_iter().flatten().chain(self.last_use(id).filter(|_| !pending));
         stamps.filter(move |&stamp| !self.timeline.ordered(stream, stamp))
     }
 
@@ -205,10 +179,7 @@ impl Heap {
     pub(super) fn withheld(&self, pools: &[usize], stream: Option<StreamId>) -> (u64, Vec<Stamp>) {
         let (mut bytes, mut latest) = (0, Vec::<Stamp>::new());
         for &pool in pools {
-            for id in self
-                .foreign_blocks(pool, stream)
-                .chain(self.pending_in(pool))
-            {
+            for id in self.foreign_blocks(pool, stream).chain(self.pending_in(pool)) {
                 let mut held = false;
                 for stamp in self.obstacles(id, stream) {
                     held = true;
@@ -258,19 +229,13 @@ impl Heap {
                 }
                 let blocks = self.space.from(first).take_while(|&id| member(id));
                 let bytes = blocks.map(|id| self.space[id].bytes).sum();
-                Some(Run {
-                    first,
-                    address: self.space[first].address,
-                    bytes,
-                })
+                Some(Run { first, address: self.space[first].address, bytes })
             })
             .collect()
     }
 
     fn usable_runs(&self, pool: usize, stream: Option<StreamId>) -> Vec<Run> {
-        self.runs(pool, stream, |id| {
-            self.obstacles(id, stream).next().is_none()
-        })
+        self.runs(pool, stream, |id| self.obstacles(id, stream).next().is_none())
     }
 
     /// A free block that the request can take, made from several if need be.
@@ -283,9 +248,7 @@ impl Heap {
             .min_by_key(|&id| self.space[id].bytes);
         whole.or_else(|| {
             let runs = self.usable_runs(pool, stream).into_iter();
-            let run = runs
-                .filter(|run| run.bytes >= request.bytes)
-                .min_by_key(|run| run.bytes)?;
+            let run = runs.filter(|run| run.bytes >= request.bytes).min_by_key(|run| run.bytes)?;
             Some(self.fuse(run.first, request.bytes, request.lane.0))
         })
     }
@@ -312,8 +275,7 @@ impl Heap {
             self.space.absorb_right(first);
         }
         self.space[first].state = State::Claimed;
-        self.pending
-            .retain(|&id| self.space[id].state == State::Pending);
+        self.pending.retain(|&id| self.space[id].state == State::Pending);
         match self.lanes[lane as usize].stream {
             Some(stream) => self.file(first, lane, self.timeline.now(stream).epoch, clean),
             None => self.file_ready(first),
@@ -336,28 +298,16 @@ impl Heap {
         let reachable =
             |id| obstacles(id).all(|stamp| self.timeline.may_insert_wait(stream, stamp));
         let candidates = pools.iter().flat_map(|&pool| {
-            self.runs(pool, Some(stream), reachable)
-                .into_iter()
-                .flat_map(move |run| {
-                    let end = run.address + run.bytes;
-                    let fits = pool == pools[0] && run.bytes >= bytes;
-                    let helps = fits || self.pages_within(run.address..end).next().is_some();
-                    let blocks = self.space.from(run.first);
-                    blocks
-                        .take_while(move |&id| helps && self.space[id].address < end)
-                        .map(move |id| {
-                            let node = &self.space[id];
-                            (
-                                (
-                                    !fits,
-                                    node.bytes < bytes,
-                                    node.state != State::Pending,
-                                    node.epoch,
-                                ),
-                                id,
-                            )
-                        })
+            self.runs(pool, Some(stream), reachable).into_iter().flat_map(move |run| {
+                let end = run.address + run.bytes;
+                let fits = pool == pools[0] && run.bytes >= bytes;
+                let helps = fits || self.pages_within(run.address..end).next().is_some();
+                let blocks = self.space.from(run.first);
+                blocks.take_while(move |&id| helps && self.space[id].address < end).map(move |id| {
+                    let node = &self.space[id];
+                    ((!fits, node.bytes < bytes, node.state != State::Pending, node.epoch), id)
                 })
+            })
         });
         let held = candidates.filter_map(|(rank, id)| Some((rank, obstacles(id).next()?)));
         held.min_by_key(|&(rank, _)| rank).map(|(_, stamp)| stamp)

@@ -203,6 +203,7 @@ impl Runtime {
             timeline.streams().map(|stream| timeline.now(stream)).collect()
         };
         work.iter().try_for_each(|&stamp| self.shared.wait_on_host(stamp, "a stream's work"))?;
+        self.shared.unmap_retired()?;
         work.iter().try_for_each(|stamp| self.shared.check_failures(stamp.stream))
     }
 

@@ -59,9 +59,10 @@ impl Shared {
     /// The upkeep that follows a growth. It can wait, so a failure here does not fail the request.
     pub(super) fn tidy(&self) {
         let due = self.state().heap.addresses_due();
-        let addresses = due.map_or(Ok(()), |work| {
+        let addresses = due.map_or(Ok(()), |(bytes, work)| {
             self.poll(&work, Duration::ZERO)?;
-            self.unmap_retired()
+            let orders = self.state().heap.take_retired(bytes);
+            self.release(orders).map(drop)
         });
         if let Err(error) = addresses.and_then(|()| self.release_closed_pools()) {
             tracing::warn!(%error, "could not give unused pages back");
@@ -69,7 +70,7 @@ impl Shared {
     }
 
     pub fn unmap_retired(&self) -> Result<()> {
-        let orders = self.state().heap.take_retired();
+        let orders = self.state().heap.take_retired(u64::MAX);
         self.release(orders).map(drop)
     }
 

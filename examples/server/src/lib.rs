@@ -1,1 +1,0 @@
-//! A tensor-parallel Llama server on candle and ebbtide.

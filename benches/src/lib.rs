@@ -1,1 +1,13 @@
-//! Benchmarks of ebbtide beside its peers.
+//! Plays the same allocator calls through ebbtide and through its peers, and reports time and memory.
+//!
+//! A [`Workload`] is turned into flat lists of operations before any clock starts. Each allocator then
+//! walks those lists in a loop written in its own language, so no call is timed across a language border.
+
+pub mod allocators;
+pub mod measure;
+pub mod report;
+pub mod script;
+mod table;
+pub mod workloads;
+
+pub use workloads::Workload;

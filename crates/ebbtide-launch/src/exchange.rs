@@ -35,15 +35,8 @@ pub(crate) fn join_by_id(
         _ => Vec::new(),
     };
     let id = exchange.all_gather(&offer, patience)?.swap_remove(0);
-    let id = id
-        .try_into()
-        .map_err(|_| Error::Exchange("rank 0 sent no communicator id".into()))?;
-    Ok(Communicator::join(
-        runtime,
-        CommId::from_bytes(id),
-        exchange.rank(),
-        exchange.world(),
-    )?)
+    let id = id.try_into().map_err(|_| Error::Exchange("rank 0 sent no communicator id".into()))?;
+    Ok(Communicator::join(runtime, CommId::from_bytes(id), exchange.rank(), exchange.world())?)
 }
 
 pub(crate) fn gather<T: Serialize + DeserializeOwned>(
@@ -60,10 +53,7 @@ pub(crate) fn gather<T: Serialize + DeserializeOwned>(
         )));
     }
     let messages = exchange.all_gather(&message, patience)?;
-    messages
-        .iter()
-        .map(|message| serde_json::from_slice(message).map_err(garbled))
-        .collect()
+    messages.iter().map(|message| serde_json::from_slice(message).map_err(garbled)).collect()
 }
 
 pub(crate) fn late(patience: Duration) -> Error {

@@ -25,11 +25,7 @@ pub struct Launch {
 
 impl Default for Launch {
     fn default() -> Self {
-        Self {
-            backend: BackendKind::Auto,
-            ranks: None,
-            share_gpu: false,
-        }
+        Self { backend: BackendKind::Auto, ranks: None, share_gpu: false }
     }
 }
 
@@ -80,11 +76,7 @@ impl Launch {
             handles_signals: true,
             configure: Box::new(|builder| builder),
         };
-        Ok(Job {
-            start,
-            world,
-            setup,
-        })
+        Ok(Job { start, world, setup })
     }
 
     /// `gpus` is zero unless the backend is CUDA.
@@ -99,9 +91,7 @@ impl Launch {
                 return Ok((Start::Mpi(launcher.clone()), launcher.world));
             }
             Some(_) => self.ranks.unwrap_or(1),
-            None => self
-                .ranks
-                .unwrap_or(if gpus == 1 && !self.share_gpu { 1 } else { 2 }),
+            None => self.ranks.unwrap_or(if gpus == 1 && !self.share_gpu { 1 } else { 2 }),
         };
         if !(1..=MAX_RANKS).contains(&world) {
             return Err(Error::Usage(format!(
@@ -112,10 +102,7 @@ impl Launch {
             return Ok((Start::Threads, world));
         }
         if !self.share_gpu {
-            gpu::refuse_sharing(
-                &(0..world).map(|rank| rank % gpus).collect::<Vec<_>>(),
-                gpus,
-            )?;
+            gpu::refuse_sharing(&(0..world).map(|rank| rank % gpus).collect::<Vec<_>>(), gpus)?;
         }
         Ok((Start::Processes, world))
     }
@@ -127,9 +114,7 @@ impl Launch {
         } else if !HAS_MPI {
             "this build has no MPI; build it with `--features mpi`"
         } else if let Some(ranks) = self.ranks.filter(|ranks| ranks != world) {
-            return Err(format!(
-                "{name} started {world} processes, but --ranks says {ranks}"
-            ));
+            return Err(format!("{name} started {world} processes, but --ranks says {ranks}"));
         } else {
             return Ok(());
         };
@@ -192,11 +177,7 @@ impl Job {
         T: Send,
         E: From<Error> + Send,
     {
-        let Self {
-            start,
-            world,
-            setup,
-        } = self;
+        let Self { start, world, setup } = self;
         match start {
             Start::Threads => threads::run(&setup, world, work).map(Some),
             Start::Processes => {
@@ -227,10 +208,7 @@ mod tests {
 
     #[test]
     fn the_default_is_two_ranks_where_two_fit() {
-        assert_eq!(
-            [0, 1, 8].map(|gpus| world(Launch::new(), gpus).unwrap()),
-            [2, 1, 2]
-        );
+        assert_eq!([0, 1, 8].map(|gpus| world(Launch::new(), gpus).unwrap()), [2, 1, 2]);
         assert_eq!(world(Launch::new().share_gpu(true), 1).unwrap(), 2);
     }
 

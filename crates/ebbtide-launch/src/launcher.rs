@@ -23,12 +23,7 @@ pub struct Launcher {
 /// script has `SLURM_PROCID` and `SLURM_NTASKS` too, and is no rank.
 const KNOWN: [(&str, &str, &str, bool); 4] = [
     ("torchrun", "RANK", "WORLD_SIZE", false),
-    (
-        "Open MPI",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        true,
-    ),
+    ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", true),
     ("MPICH", "PMI_RANK", "PMI_SIZE", true),
     ("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", true),
 ];
@@ -43,22 +38,15 @@ impl Launcher {
         // Scripts often export RANK and WORLD_SIZE under MPI too; only torchrun sets a run id.
         let under_torchrun = variable("TORCHELASTIC_RUN_ID").is_some();
         let (torchrun, others) = KNOWN.split_at(1);
-        let order = if under_torchrun {
-            [torchrun, others]
-        } else {
-            [others, torchrun]
-        };
+        let order = if under_torchrun { [torchrun, others] } else { [others, torchrun] };
         for &(name, rank_key, world_key, starts_mpi) in order.into_iter().flatten() {
             let (Some(rank), Some(world)) = (variable(rank_key), variable(world_key)) else {
                 continue;
             };
             return match (rank.trim().parse(), world.trim().parse()) {
-                (Ok(rank), Ok(world)) if rank < world => Ok(Some(Self {
-                    name,
-                    rank,
-                    world,
-                    starts_mpi,
-                })),
+                (Ok(rank), Ok(world)) if rank < world => {
+                    Ok(Some(Self { name, rank, world, starts_mpi }))
+                }
                 _ => Err(Error::Usage(format!(
                     "{rank_key}={rank:?} and {world_key}={world:?} are not a rank and a size"
                 ))),
@@ -81,9 +69,7 @@ mod tests {
     fn detect(variables: &str) -> Result<Option<String>, Error> {
         let lookup = |name: &str| {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-            pairs
-                .find(|pair| pair.0 == name)
-                .map(|pair| pair.1.to_owned())
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
         };
         Ok(Launcher::from_variables(lookup)?.map(|launcher| launcher.to_string()))
     }
@@ -100,19 +86,10 @@ mod tests {
             ("", "Slurm (rank 1 of 2)"),
             ("RANK=1 WORLD_SIZE=2", "Slurm (rank 1 of 2)"),
             ("PMI_RANK=2 PMI_SIZE=4", "MPICH (rank 2 of 4)"),
-            (
-                "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8",
-                "Open MPI (rank 5 of 8)",
-            ),
-            (
-                "RANK=3 WORLD_SIZE=16 TORCHELASTIC_RUN_ID=a",
-                "torchrun (rank 3 of 16)",
-            ),
+            ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8", "Open MPI (rank 5 of 8)"),
+            ("RANK=3 WORLD_SIZE=16 TORCHELASTIC_RUN_ID=a", "torchrun (rank 3 of 16)"),
         ] {
-            assert_eq!(
-                detect(&format!("{slurm} {inner}")).unwrap().unwrap(),
-                expected
-            );
+            assert_eq!(detect(&format!("{slurm} {inner}")).unwrap().unwrap(), expected);
         }
     }
 

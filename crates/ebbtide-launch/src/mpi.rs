@@ -46,12 +46,7 @@ pub(crate) fn run<T, E: From<Error>>(
         comms: [all.duplicate(), all.duplicate()],
         sending: HashMap::new(),
     })));
-    let endpoint = Endpoint {
-        state: Arc::clone(&state),
-        lane: Lane::Exchange,
-        rank,
-        world,
-    };
+    let endpoint = Endpoint { state: Arc::clone(&state), lane: Lane::Exchange, rank, world };
     let result = setup.run_process(Arc::new(endpoint), work);
     // A runtime's threads may outlive the rank; from here on they get errors, not MPI calls.
     let state = ManuallyDrop::new(lock(&state).take());
@@ -64,11 +59,7 @@ pub(crate) fn run<T, E: From<Error>>(
 
 fn library_name() -> String {
     let version = mpi::environment::library_version().unwrap_or_default();
-    version
-        .split([',', '\n', '\0'])
-        .next()
-        .unwrap_or_default()
-        .to_owned()
+    version.split([',', '\n', '\0']).next().unwrap_or_default().to_owned()
 }
 
 /// Which of the two MPI communicators to use, so that the channels of one never meet the other's.
@@ -129,11 +120,7 @@ impl Endpoint {
     ) -> io::Result<Option<R>> {
         let began = Instant::now();
         loop {
-            let outcome = attempt(
-                lock(&self.state)
-                    .as_mut()
-                    .ok_or(io::ErrorKind::NotConnected)?,
-            );
+            let outcome = attempt(lock(&self.state).as_mut().ok_or(io::ErrorKind::NotConnected)?);
             match began.elapsed() {
                 waited if outcome.is_some() || waited >= patience => return Ok(outcome),
                 waited if waited < Duration::from_micros(500) => std::thread::yield_now(),
@@ -202,14 +189,9 @@ impl Exchange for Endpoint {
     fn all_gather(&self, message: &[u8], patience: Duration) -> Result<Vec<Vec<u8>>, Error> {
         let failed = |error: io::Error| Error::Exchange(error.to_string());
         let peers = || (0..self.world).filter(|peer| *peer != self.rank);
-        peers()
-            .try_for_each(|peer| self.send(peer, 0, message.to_vec()))
-            .map_err(failed)?;
-        let receive = |peer| {
-            self.receive(peer, 0, patience)
-                .map_err(failed)?
-                .ok_or_else(|| late(patience))
-        };
+        peers().try_for_each(|peer| self.send(peer, 0, message.to_vec())).map_err(failed)?;
+        let receive =
+            |peer| self.receive(peer, 0, patience).map_err(failed)?.ok_or_else(|| late(patience));
         let mut all = peers().map(receive).collect::<Result<Vec<_>, _>>()?;
         all.insert(self.rank, message.to_vec());
         for peer in peers() {
@@ -224,10 +206,7 @@ impl Exchange for Endpoint {
         if runtime.device().backend != BackendKind::Host {
             return join_by_id(self, runtime, patience);
         }
-        let transport = Self {
-            lane: Lane::Collectives,
-            ..self.clone()
-        };
+        let transport = Self { lane: Lane::Collectives, ..self.clone() };
         Ok(Communicator::join_over(runtime, Arc::new(transport))?)
     }
 }

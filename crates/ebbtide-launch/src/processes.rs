@@ -30,19 +30,14 @@ pub(crate) fn own_rank() -> Result<Option<(usize, usize)>, Error> {
     let Ok(value) = std::env::var(RANK_VARIABLE) else {
         return Ok(None);
     };
-    match value
-        .split_once('/')
-        .map(|(rank, world)| (rank.parse(), world.parse()))
-    {
+    match value.split_once('/').map(|(rank, world)| (rank.parse(), world.parse())) {
         Some((Ok(rank), Ok(world))) if rank < world => Ok(Some((rank, world))),
         _ => Err(not_started_by_a_job()),
     }
 }
 
 fn not_started_by_a_job() -> Error {
-    Error::Usage(format!(
-        "{RANK_VARIABLE} is only for the ranks that ebbtide starts; unset it"
-    ))
+    Error::Usage(format!("{RANK_VARIABLE} is only for the ranks that ebbtide starts; unset it"))
 }
 
 pub(crate) fn same_command() -> Result<Command, Error> {
@@ -57,9 +52,7 @@ pub(crate) fn supervise(setup: &Setup, world: usize) -> Result<(), Error> {
     for rank in 0..world {
         let (ours, theirs) = UnixStream::pair().map_err(Error::Start)?;
         let mut command = same_command()?;
-        command
-            .env(RANK_VARIABLE, format!("{rank}/{world}"))
-            .stdin(OwnedFd::from(theirs));
+        command.env(RANK_VARIABLE, format!("{rank}/{world}")).stdin(OwnedFd::from(theirs));
         if setup.share_gpu {
             gpu::pose_as_own_node(&mut command, rank);
         }
@@ -69,28 +62,17 @@ pub(crate) fn supervise(setup: &Setup, world: usize) -> Result<(), Error> {
         sockets.push(ours);
     }
     // When a child goes, the relay ends and closes every socket, which tells the others.
-    thread::Builder::new()
-        .spawn(move || relay(sockets))
-        .map_err(Error::Start)?;
-    let passed_on: &[i32] = if setup.handles_signals {
-        &[]
-    } else {
-        &[SIGTERM, SIGINT]
-    };
+    thread::Builder::new().spawn(move || relay(sockets)).map_err(Error::Start)?;
+    let passed_on: &[i32] = if setup.handles_signals { &[] } else { &[SIGTERM, SIGINT] };
     let mut signals = Signals::new(passed_on).map_err(Error::Start)?;
     children.wait(|| signals.pending().next().and_then(Signal::from_named_raw))
 }
 
 fn relay(mut sockets: Vec<UnixStream>) -> io::Result<()> {
     loop {
-        let round = sockets
-            .iter_mut()
-            .map(read_frame)
-            .collect::<io::Result<Vec<_>>>()?;
+        let round = sockets.iter_mut().map(read_frame).collect::<io::Result<Vec<_>>>()?;
         for socket in &mut sockets {
-            round
-                .iter()
-                .try_for_each(|message| write_frame(socket, message))?;
+            round.iter().try_for_each(|message| write_frame(socket, message))?;
         }
     }
 }
@@ -117,9 +99,7 @@ impl Children {
             if let Some(signal) = signal_for_first().filter(|_| running.contains(&first)) {
                 let _ = kill_process(first, signal);
             }
-            let since = failure
-                .as_ref()
-                .map_or(Duration::ZERO, |(_, at)| at.elapsed());
+            let since = failure.as_ref().map_or(Duration::ZERO, |(_, at)| at.elapsed());
             if running.is_empty() || since > 2 * GRACE {
                 return failure.map_or(Ok(()), |(error, _)| Err(error));
             }
@@ -150,18 +130,9 @@ struct Parent {
 
 /// A child's end of the relay.
 pub(crate) fn connect(rank: usize, world: usize) -> Result<Arc<dyn Exchange>, Error> {
-    let socket = UnixStream::from(
-        io::stdin()
-            .as_fd()
-            .try_clone_to_owned()
-            .map_err(Error::Start)?,
-    );
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Start)?);
     socket.local_addr().map_err(|_| not_started_by_a_job())?;
-    Ok(Arc::new(Parent {
-        socket: Mutex::new(socket),
-        rank,
-        world,
-    }))
+    Ok(Arc::new(Parent { socket: Mutex::new(socket), rank, world }))
 }
 
 impl Exchange for Parent {
@@ -212,11 +183,7 @@ mod tests {
         let (ours, theirs): (Vec<_>, Vec<_>) =
             (0..world).map(|_| UnixStream::pair().unwrap()).unzip();
         thread::spawn(move || relay(ours));
-        let parent = |(rank, socket)| Parent {
-            socket: Mutex::new(socket),
-            rank,
-            world,
-        };
+        let parent = |(rank, socket)| Parent { socket: Mutex::new(socket), rank, world };
         theirs.into_iter().enumerate().map(parent).collect()
     }
 
@@ -242,12 +209,8 @@ mod tests {
     #[test]
     fn one_failure_ends_a_child_that_would_wait_for_ever() {
         let start = |program, argument| Command::new(program).arg(argument).spawn().unwrap();
-        let error = Children(vec![start("sleep", "600"), start("false", "")])
-            .wait(|| None)
-            .unwrap_err();
-        assert!(
-            matches!(error, Error::RankFailed { rank: 1, .. }),
-            "{error}"
-        );
+        let error =
+            Children(vec![start("sleep", "600"), start("false", "")]).wait(|| None).unwrap_err();
+        assert!(matches!(error, Error::RankFailed { rank: 1, .. }), "{error}");
     }
 }

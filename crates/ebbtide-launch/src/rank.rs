@@ -29,13 +29,7 @@ pub struct Placement {
 
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            device,
-            ordinal,
-            host,
-            pid,
-            ..
-        } = self;
+        let Self { device, ordinal, host, pid, .. } = self;
         write!(f, "{device} (device {ordinal}) on {host}, pid {pid}")
     }
 }
@@ -118,22 +112,10 @@ impl Setup {
             )));
         }
         let pid = std::process::id();
-        let here = Placement {
-            rank,
-            host,
-            pid,
-            device: device.name.clone(),
-            ordinal,
-        };
+        let here = Placement { rank, host, pid, device: device.name.clone(), ordinal };
         let placements = gather(&*exchange, &here, patience)?;
         let communicator = exchange.join(&runtime, patience)?;
-        Ok(Rank {
-            communicator,
-            runtime,
-            exchange,
-            placements,
-            shares_gpu: self.share_gpu,
-        })
+        Ok(Rank { communicator, runtime, exchange, placements, shares_gpu: self.share_gpu })
     }
 
     fn choose_device(
@@ -142,11 +124,7 @@ impl Setup {
         host: &str,
         patience: Duration,
     ) -> Result<usize, Error> {
-        let all = gather(
-            exchange,
-            &(host.to_owned(), self.backend.to_string()),
-            patience,
-        )?;
+        let all = gather(exchange, &(host.to_owned(), self.backend.to_string()), patience)?;
         if let Some(odd) = all.iter().position(|(_, backend)| *backend != all[0].1) {
             return Err(Error::Usage(format!(
                 "rank 0 chose the {} backend and rank {odd}, on {}, chose {}; pass --backend",
@@ -156,10 +134,7 @@ impl Setup {
         if self.backend != BackendKind::Cuda {
             return Ok(0);
         }
-        let local_rank = all[..exchange.rank()]
-            .iter()
-            .filter(|(other, _)| other == host)
-            .count();
+        let local_rank = all[..exchange.rank()].iter().filter(|(other, _)| other == host).count();
         gpu::choose(exchange, local_rank, self.share_gpu, patience)
     }
 
@@ -170,9 +145,7 @@ impl Setup {
         work: impl Fn(&Rank) -> Result<T, E>,
     ) -> Result<Option<T>, E> {
         let rank = self.enter(exchange)?;
-        let watch = self
-            .handles_signals
-            .then(|| signals::Watch::start(rank.communicator()));
+        let watch = self.handles_signals.then(|| signals::Watch::start(rank.communicator()));
         let watch = watch.transpose()?;
         let result = work(&rank).inspect_err(|_| rank.communicator.abort())?;
         let is_first = rank.index() == 0;
@@ -183,8 +156,5 @@ impl Setup {
 }
 
 fn host_name() -> String {
-    rustix::system::uname()
-        .nodename()
-        .to_string_lossy()
-        .into_owned()
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

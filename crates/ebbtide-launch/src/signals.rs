@@ -35,10 +35,7 @@ impl Watch {
             }
             signal_hook::low_level::exit(128 + SIGTERM);
         };
-        thread::Builder::new()
-            .name("ebbtide-signals".into())
-            .spawn(wait)
-            .map_err(Error::Start)?;
+        thread::Builder::new().name("ebbtide-signals".into()).spawn(wait).map_err(Error::Start)?;
         Ok(Self { communicator })
     }
 }

@@ -39,9 +39,7 @@ impl Table {
         let communicators = std::mem::take(&mut state.communicators);
         drop(state);
         self.changed.notify_all();
-        communicators
-            .iter()
-            .for_each(|communicator| communicator.abort());
+        communicators.iter().for_each(|communicator| communicator.abort());
     }
 }
 
@@ -66,19 +64,12 @@ impl Exchange for Seat {
         state.arrived.push((self.rank, message.to_vec()));
         if state.arrived.len() == self.world {
             state.arrived.sort_by_key(|(rank, _)| *rank);
-            state.complete = state
-                .arrived
-                .drain(..)
-                .map(|(_, message)| message)
-                .collect();
+            state.complete = state.arrived.drain(..).map(|(_, message)| message).collect();
             state.round += 1;
             self.table.changed.notify_all();
         }
         let waiting = |state: &mut State| state.round == round && state.first_failed.is_none();
-        let waited = self
-            .table
-            .changed
-            .wait_timeout_while(state, patience, waiting);
+        let waited = self.table.changed.wait_timeout_while(state, patience, waiting);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match state.first_failed {
             _ if state.round != round => Ok(state.complete.clone()),
@@ -96,11 +87,7 @@ pub(crate) fn run<T: Send, E: From<Error> + Send>(
 ) -> Result<T, E> {
     let table = Arc::new(Table::default());
     let live = |index: usize| -> Result<T, E> {
-        let rank = setup.enter(Arc::new(Seat {
-            table: Arc::clone(&table),
-            rank: index,
-            world,
-        }))?;
+        let rank = setup.enter(Arc::new(Seat { table: Arc::clone(&table), rank: index, world }))?;
         table.lock().communicators.push(rank.communicator().clone());
         // No rank may fail before all are listed, or it would leave one out of the abort.
         rank.gather(&())?;
@@ -120,22 +107,12 @@ pub(crate) fn run<T: Send, E: From<Error> + Send>(
         for index in 1..world {
             let builder = thread::Builder::new().name(format!("rank-{index}"));
             let started = builder.spawn_scoped(scope, move || guarded(index));
-            others.push(
-                started
-                    .map_err(Error::Start)
-                    .inspect_err(|_| table.fail(index))?,
-            );
+            others.push(started.map_err(Error::Start).inspect_err(|_| table.fail(index))?);
         }
         let mut outcomes = vec![guarded(0)];
-        outcomes.extend(
-            others
-                .into_iter()
-                .map(|other| other.join().unwrap_or_else(Err)),
-        );
+        outcomes.extend(others.into_iter().map(|other| other.join().unwrap_or_else(Err)));
         Ok::<_, Error>(outcomes)
     })?;
     let chosen = table.lock().first_failed.unwrap_or(0);
-    outcomes
-        .swap_remove(chosen)
-        .unwrap_or_else(|panic| resume_unwind(panic))
+    outcomes.swap_remove(chosen).unwrap_or_else(|panic| resume_unwind(panic))
 }

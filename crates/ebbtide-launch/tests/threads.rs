@@ -4,18 +4,13 @@ use ebbtide::{BackendKind, Reduce};
 use ebbtide_launch::{Error, Job, Launch, Rank};
 
 fn job(backend: BackendKind, ranks: usize) -> Job {
-    Launch::new()
-        .backend(backend)
-        .ranks(Some(ranks))
-        .plan()
-        .unwrap()
+    Launch::new().backend(backend).ranks(Some(ranks)).plan().unwrap()
 }
 
 fn all_reduce(rank: &Rank, value: i32) -> Result<i32, Error> {
     let stream = rank.runtime().stream()?;
     let reducing =
-        rank.communicator()
-            .all_reduce(&stream, stream.upload(&[value])?, Reduce::Sum)?;
+        rank.communicator().all_reduce(&stream, stream.upload(&[value])?, Reduce::Sum)?;
     Ok(stream.read(&reducing.synchronize()?)?[0])
 }
 
@@ -23,9 +18,7 @@ fn all_reduce(rank: &Rank, value: i32) -> Result<i32, Error> {
 fn gathers_are_in_rank_order_even_with_no_device_bytes() {
     let last = job(BackendKind::Sim, 5).run(|rank| {
         let rounds = (0..50).map(|round| rank.gather(&(round + rank.index())));
-        rounds
-            .collect::<Result<Vec<_>, _>>()
-            .map(|mut rounds| rounds.remove(49))
+        rounds.collect::<Result<Vec<_>, _>>().map(|mut rounds| rounds.remove(49))
     });
     assert_eq!(last.unwrap(), Some(vec![49, 50, 51, 52, 53]));
 }

@@ -72,31 +72,15 @@ mod tests {
 
     /// The tally of a pass on one rank; a `spoilt` one loses the result of one sublayer.
     fn tally(backend: BackendKind, workload: Workload, spoilt: bool) -> (u64, u64) {
-        let model = Model {
-            hidden: 48,
-            layers: 16,
-            ..Model::preset("small").unwrap()
-        };
-        let model = Model {
-            intermediate: 24,
-            head_width: 2,
-            ..model
-        };
-        let shard = Shard {
-            model: &model,
-            workload,
-            rank: 0,
-            world: 1,
-        };
+        let model = Model { hidden: 48, layers: 16, ..Model::preset("small").unwrap() };
+        let model = Model { intermediate: 24, head_width: 2, ..model };
+        let shard = Shard { model: &model, workload, rank: 0, world: 1 };
         let runtime = Runtime::builder().backend(backend).open().unwrap();
         let kernels = Kernels::<bf16>::load(runtime.stream().unwrap(), &model).unwrap();
         let mut network = Network::new(&kernels, shard, 9).unwrap();
         network.load_input(9).unwrap();
         for sublayer in 0..shard.sublayer_count() {
-            let piece = Piece {
-                sublayer,
-                rows: 0..9,
-            };
+            let piece = Piece { sublayer, rows: 0..9 };
             let mut sum = network.partial_sum(&piece).unwrap();
             if spoilt && sublayer == 10 {
                 kernels.stream.fill(&mut sum, bf16::ZERO).unwrap();
@@ -110,15 +94,9 @@ mod tests {
 
     fn one_lost_sublayer_is_caught_on(backend: BackendKind) {
         for workload in [Workload::Projection, Workload::Block] {
-            let (right, spoilt) = (
-                tally(backend, workload, false),
-                tally(backend, workload, true),
-            );
+            let (right, spoilt) = (tally(backend, workload, false), tally(backend, workload, true));
             assert_eq!(right.0, 0);
-            assert!(
-                spoilt.0 > 20 && spoilt.1 != right.1,
-                "{workload}: {spoilt:?}"
-            );
+            assert!(spoilt.0 > 20 && spoilt.1 != right.1, "{workload}: {spoilt:?}");
         }
     }
 

@@ -41,11 +41,7 @@ impl FromStr for Precision {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        choose(
-            "type",
-            name,
-            [Self::Bf16, Self::F16, Self::F32].map(|it| (it.dtype().name(), it)),
-        )
+        choose("type", name, [Self::Bf16, Self::F16, Self::F32].map(|it| (it.dtype().name(), it)))
     }
 }
 
@@ -118,20 +114,12 @@ impl Comparison {
             )));
         }
         let most = MAX_TOKENS.min(MAX_BUFFER_BYTES / self.row_bytes());
-        if let Some(tokens) = self
-            .tokens
-            .iter()
-            .find(|tokens| !(1..=most).contains(tokens))
-        {
+        if let Some(tokens) = self.tokens.iter().find(|tokens| !(1..=most).contains(tokens)) {
             return Err(Error::Input(format!(
                 "a step must have from 1 to {most} tokens, not {tokens}"
             )));
         }
-        match self
-            .modes
-            .iter()
-            .find_map(|mode| Some((mode, self.obstacle(*mode, backend)?)))
-        {
+        match self.modes.iter().find_map(|mode| Some((mode, self.obstacle(*mode, backend)?))) {
             Some((mode, obstacle)) => Err(Error::Input(format!("the mode {mode} {obstacle}"))),
             None => Ok(()),
         }
@@ -143,11 +131,7 @@ impl Comparison {
         self.check(backend, rank.world())?;
         let mut modes = self.modes.clone();
         if modes.is_empty() {
-            modes.extend(
-                Mode::ALL
-                    .iter()
-                    .filter(|mode| self.obstacle(**mode, backend).is_none()),
-            );
+            modes.extend(Mode::ALL.iter().filter(|mode| self.obstacle(**mode, backend).is_none()));
         }
         let modes = match self.precision {
             Precision::Bf16 => self.run_modes::<bf16>(rank, &modes, progress),
@@ -166,14 +150,8 @@ impl Comparison {
         let bench = Bench::<T>::new(self, rank)?;
         let (steps, total) = (self.tokens.len(), self.tokens.len() * modes.len());
         let run = |(index, &mode): (usize, &Mode)| {
-            let starting = |step| {
-                progress(Progress {
-                    mode,
-                    step,
-                    finished: index * steps + step,
-                    total,
-                })
-            };
+            let starting =
+                |step| progress(Progress { mode, step, finished: index * steps + step, total });
             let mine = bench.measure(mode, &starting)?;
             let all = rank.gather(&mine)?;
             Ok(mine.worst_of(&all))
@@ -192,12 +170,7 @@ impl Comparison {
     }
 
     pub(crate) fn shard(&self, rank: usize, world: usize) -> Shard<'_> {
-        Shard {
-            model: &self.model,
-            workload: self.workload,
-            rank,
-            world,
-        }
+        Shard { model: &self.model, workload: self.workload, rank, world }
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

@@ -41,10 +41,7 @@ impl Error {
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        matches!(
-            self,
-            Self::DriverPoolFull | Self::Runtime(ebbtide::Error::OutOfMemory(_))
-        )
+        matches!(self, Self::DriverPoolFull | Self::Runtime(ebbtide::Error::OutOfMemory(_)))
     }
 }
 
@@ -55,10 +52,7 @@ pub(crate) trait During<T> {
 
 impl<T, E: std::fmt::Display> During<T> for Result<T, E> {
     fn during(self, call: &'static str) -> Result<T> {
-        self.map_err(|error| Error::Cuda {
-            call,
-            message: error.to_string(),
-        })
+        self.map_err(|error| Error::Cuda { call, message: error.to_string() })
     }
 }
 
@@ -75,8 +69,5 @@ pub(crate) fn choose<T>(
         }
         known.push(candidate);
     }
-    Err(Error::Input(format!(
-        "unknown {what} {name:?}; choose from {}",
-        known.join(", ")
-    )))
+    Err(Error::Input(format!("unknown {what} {name:?}; choose from {}", known.join(", "))))
 }

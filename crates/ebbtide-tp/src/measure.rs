@@ -37,10 +37,8 @@ impl<'a, T: Float> Bench<'a, T> {
         let kernels = Kernels::load(stream, &comparison.model)?;
         rank.communicator().warm_up()?;
         let shard = comparison.shard(rank.index(), rank.world());
-        let shapes = BTreeSet::from_iter(comparison.tokens.iter().copied())
-            .into_iter()
-            .rev()
-            .collect();
+        let shapes =
+            BTreeSet::from_iter(comparison.tokens.iter().copied()).into_iter().rev().collect();
         Ok(Self {
             comparison,
             rank,
@@ -98,12 +96,7 @@ impl<'a, T: Float> Bench<'a, T> {
         }
 
         run.note_memory()?;
-        let Memory {
-            live,
-            reserved,
-            process,
-            snapshot,
-        } = run.memory.take().unwrap_or_default();
+        let Memory { live, reserved, process, snapshot } = run.memory.take().unwrap_or_default();
         (report.peak_live_bytes, report.peak_reserved_bytes) = (live, reserved);
         (report.process_bytes, report.snapshot) = (process, snapshot);
         runtime.record_history(None);
@@ -126,9 +119,7 @@ impl<'a, T: Float> Bench<'a, T> {
         } else if mode == Mode::Detached && self.shard.world > 1 {
             reference::output(self.shard)
         } else {
-            self.unsharded_output
-                .get_or_init(|| reference::output(self.shard.unsharded()))
-                .clone()
+            self.unsharded_output.get_or_init(|| reference::output(self.shard.unsharded())).clone()
         }
     }
 
@@ -163,9 +154,8 @@ impl<'a, T: Float> Bench<'a, T> {
         }
         let (pool, stream) = (self.runtime.graph_pool(), network.stream);
         let capture = |&tokens: &usize| {
-            let (graph, ()) = stream.capture(&pool, || {
-                run.pass(network, self.shard.sublayer_count(), tokens)
-            })?;
+            let (graph, ()) =
+                stream.capture(&pool, || run.pass(network, self.shard.sublayer_count(), tokens))?;
             Ok((tokens, graph))
         };
         self.shapes.iter().map(capture).collect()
@@ -192,12 +182,7 @@ struct Run<'a, T> {
 impl<'a, T: Float> Run<'a, T> {
     fn start(bench: &'a Bench<'a, T>, mode: Mode, network: &Network<'_, T>) -> Result<Self> {
         let strategy = Some(mode.start(network, bench.rank.communicator())?);
-        Ok(Self {
-            bench,
-            mode,
-            strategy,
-            memory: None,
-        })
+        Ok(Self { bench, mode, strategy, memory: None })
     }
 
     fn pass(
@@ -208,13 +193,7 @@ impl<'a, T: Float> Run<'a, T> {
     ) -> Result<()> {
         for sublayer in 0..sublayers {
             if let Some(strategy) = &mut self.strategy {
-                match strategy.sublayer(
-                    network,
-                    Piece {
-                        sublayer,
-                        rows: 0..tokens,
-                    },
-                ) {
+                match strategy.sublayer(network, Piece { sublayer, rows: 0..tokens }) {
                     Ok(()) => continue,
                     Err(error) if error.is_out_of_memory() && self.mode.is_baseline() => {
                         self.note_memory()?;
@@ -232,9 +211,7 @@ impl<'a, T: Float> Run<'a, T> {
                 .all_reduce(stream, resident, Reduce::Sum)?
                 .wait(stream)?;
         }
-        self.strategy
-            .as_mut()
-            .map_or(Ok(()), |strategy| strategy.finish(network))
+        self.strategy.as_mut().map_or(Ok(()), |strategy| strategy.finish(network))
     }
 
     /// Takes the figures while the mode still holds all that it has hoarded.
@@ -242,12 +219,7 @@ impl<'a, T: Float> Run<'a, T> {
         let Some(strategy) = &self.strategy else {
             return Ok(());
         };
-        let Bench {
-            runtime,
-            comparison,
-            rank,
-            ..
-        } = self.bench;
+        let Bench { runtime, comparison, rank, .. } = self.bench;
         let (stats, (live, reserved)) = (runtime.stats(), strategy.peaks_elsewhere()?);
         self.memory = Some(Memory {
             live: stats.peak_live_bytes + live,

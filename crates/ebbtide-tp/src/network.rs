@@ -51,9 +51,7 @@ impl<'a, T: Float> Network<'a, T> {
             let widens = sublayer.feed != Feed::Input;
             Ok(Weights {
                 feed: sublayer.feed,
-                column_parallel: widens
-                    .then(|| stack(&sublayer.column_parallel))
-                    .transpose()?,
+                column_parallel: widens.then(|| stack(&sublayer.column_parallel)).transpose()?,
                 row_parallel: stack(&[sublayer.row_parallel])?,
                 gain: stack(&[sublayer.gain])?,
             })
@@ -64,23 +62,13 @@ impl<'a, T: Float> Network<'a, T> {
         let (residual, normed) = (stream.alloc(len)?, stream.alloc(len)?);
         let _tag = ebbtide::tag("GEMM workspace");
         let workspace = stream.alloc(kernels.workspace_bytes())?;
-        Ok(Self {
-            shard,
-            stream,
-            kernels,
-            weights,
-            workspace,
-            residual,
-            normed,
-        })
+        Ok(Self { shard, stream, kernels, weights, workspace, residual, normed })
     }
 
     /// Puts the input in place for a pass.
     pub fn load_input(&mut self, tokens: usize) -> Result<()> {
-        let input = Matrix::input(
-            tokens.next_multiple_of(self.shard.world),
-            self.shard.model.hidden,
-        );
+        let input =
+            Matrix::input(tokens.next_multiple_of(self.shard.world), self.shard.model.hidden);
         fill(self.kernels, &mut self.residual, &[input])?;
         fill(self.kernels, &mut self.normed, &[input])
     }
@@ -122,16 +110,7 @@ impl<'a, T: Float> Network<'a, T> {
             let (columns, workspace) = (weight.len() / inner, workspace.address());
             let guard = weight.read_on(stream)?;
             let weight = guard.address();
-            let gemm = Gemm {
-                input,
-                input_stride,
-                weight,
-                out,
-                workspace,
-                rows,
-                inner,
-                columns,
-            };
+            let gemm = Gemm { input, input_stride, weight, out, workspace, rows, inner, columns };
             // SAFETY: each call below holds guards for operands of these sizes.
             unsafe { kernels.launch(Kernel::Gemm(gemm)) }
         };
@@ -150,12 +129,8 @@ impl<'a, T: Float> Network<'a, T> {
         }
         let mut gated = stream.alloc::<T>(rows * inner)?;
         let gated = gated.write_on(stream)?;
-        let swiglu = Kernel::SwiGlu {
-            input: wide.address(),
-            out: gated.address(),
-            rows,
-            width: inner,
-        };
+        let swiglu =
+            Kernel::SwiGlu { input: wide.address(), out: gated.address(), rows, width: inner };
         // SAFETY: the weight stacks two halves of `inner` rows, and both guards are held.
         unsafe { kernels.launch(swiglu) }?;
         linear(gated.address(), inner, &weights.row_parallel, inner, out)
@@ -191,11 +166,7 @@ impl<'a, T: Float> Network<'a, T> {
             term,
             residual: residual.address() + offset,
             gain: gain.address(),
-            out: if in_place {
-                term
-            } else {
-                normed.address() + offset
-            },
+            out: if in_place { term } else { normed.address() + offset },
             rows: piece.rows.len(),
         };
         // SAFETY: the rows are within the resident buffers, whose guards are held.

@@ -20,25 +20,17 @@ pub(crate) fn output(shard: Shard<'_>) -> Vec<f32> {
         let fed = match sublayer.feed {
             Feed::Input => {
                 let rows = normed.chunks(hidden);
-                rows.flat_map(|row| &row[shard.part_of(hidden)])
-                    .copied()
-                    .collect()
+                rows.flat_map(|row| &row[shard.part_of(hidden)]).copied().collect()
             }
             Feed::Queries => linear(&normed, &sublayer.column_parallel[0]),
             Feed::SwiGlu => {
                 let [gate, up] =
                     [0, 1].map(|half| linear(&normed, &sublayer.column_parallel[half]));
-                gate.iter()
-                    .zip(up)
-                    .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
-                    .collect()
+                gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
             }
         };
         let projected = linear(&fed, &sublayer.row_parallel);
-        residual
-            .iter_mut()
-            .zip(projected)
-            .for_each(|(sum, term)| *sum += term);
+        residual.iter_mut().zip(projected).for_each(|(sum, term)| *sum += term);
         let gain = generate(&sublayer.gain, 0..1);
         normed.clear();
         for row in residual.chunks(hidden) {
@@ -53,22 +45,18 @@ pub(crate) fn output(shard: Shard<'_>) -> Vec<f32> {
 fn generate(matrix: &Matrix, rows: std::ops::Range<usize>) -> Vec<f32> {
     let columns = matrix.columns as usize;
     let mut values = vec![0.0; rows.len() * columns];
-    rows.zip(values.chunks_mut(columns))
-        .for_each(|(row, out)| matrix.write_row(row, out));
+    rows.zip(values.chunks_mut(columns)).for_each(|(row, out)| matrix.write_row(row, out));
     values
 }
 
 fn linear(input: &[f32], weight: &Matrix) -> Vec<f32> {
     let outputs = weight.rows as usize;
     let mut transposed = vec![0.0; outputs * INPUT_PERIOD];
-    transposed
-        .par_chunks_mut(BLOCK_ROWS * INPUT_PERIOD)
-        .enumerate()
-        .for_each(|(block, out)| {
-            let first = block * BLOCK_ROWS;
-            let rows = generate(weight, first..first + out.len() / INPUT_PERIOD);
-            multiply(&rows, input, weight.columns as usize, out);
-        });
+    transposed.par_chunks_mut(BLOCK_ROWS * INPUT_PERIOD).enumerate().for_each(|(block, out)| {
+        let first = block * BLOCK_ROWS;
+        let rows = generate(weight, first..first + out.len() / INPUT_PERIOD);
+        multiply(&rows, input, weight.columns as usize, out);
+    });
     let column = |token| transposed.iter().skip(token).step_by(INPUT_PERIOD).copied();
     (0..INPUT_PERIOD).flat_map(column).collect()
 }

@@ -96,10 +96,7 @@ impl Report {
 
     /// The modes whose results were wrong.
     pub fn wrong_modes(&self) -> Vec<&str> {
-        let wrong = self
-            .modes
-            .iter()
-            .filter(|mode| mode.wrong.is_some_and(|count| count > 0));
+        let wrong = self.modes.iter().filter(|mode| mode.wrong.is_some_and(|count| count > 0));
         wrong.map(|mode| mode.name.as_str()).collect()
     }
 }
@@ -107,13 +104,7 @@ impl Report {
 impl ModeReport {
     pub(crate) fn new(mode: Mode, resident_bytes: u64) -> Self {
         let (name, description) = (mode.name().into(), mode.description().into());
-        Self {
-            name,
-            description,
-            baseline: mode.is_baseline(),
-            resident_bytes,
-            ..Self::default()
-        }
+        Self { name, description, baseline: mode.is_baseline(), resident_bytes, ..Self::default() }
     }
 
     /// What the mode cost: peak reserved bytes, less those resident.

@@ -31,11 +31,7 @@ impl FromStr for Workload {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        choose(
-            "workload",
-            name,
-            [Self::Projection, Self::Block].map(|it| (it.name(), it)),
-        )
+        choose("workload", name, [Self::Projection, Self::Block].map(|it| (it.name(), it)))
     }
 }
 
@@ -76,11 +72,7 @@ pub(crate) struct Shard<'a> {
 
 impl Shard<'_> {
     pub fn unsharded(self) -> Self {
-        Self {
-            rank: 0,
-            world: 1,
-            ..self
-        }
+        Self { rank: 0, world: 1, ..self }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -94,28 +86,20 @@ impl Shard<'_> {
             ("the number of key-value heads", model.kv_heads, model.heads),
         ] {
             if !(1..=most).contains(&value) {
-                return Err(Error::Input(format!(
-                    "{what} must be from 1 to {most}, not {value}"
-                )));
+                return Err(Error::Input(format!("{what} must be from 1 to {most}, not {value}")));
             }
         }
         let mut divided = match self.workload {
             Workload::Projection => vec![("hidden size", model.hidden)],
             Workload::Block => {
-                vec![
-                    ("attention heads", model.heads),
-                    ("intermediate size", model.intermediate),
-                ]
+                vec![("attention heads", model.heads), ("intermediate size", model.intermediate)]
             }
         };
         // With more ranks than key-value heads, several ranks hold a copy of each.
         if self.workload == Workload::Block && !world.is_multiple_of(model.kv_heads) {
             divided.push(("key-value heads", model.kv_heads));
         }
-        match divided
-            .into_iter()
-            .find(|(_, value)| !value.is_multiple_of(world))
-        {
+        match divided.into_iter().find(|(_, value)| !value.is_multiple_of(world)) {
             Some((what, value)) => Err(Error::Input(format!(
                 "{world} ranks do not divide the {what} of {} ({value})",
                 model.name
@@ -129,14 +113,7 @@ impl Shard<'_> {
     }
 
     pub fn sublayer(&self, index: usize) -> Sublayer {
-        let Model {
-            hidden,
-            intermediate,
-            heads,
-            kv_heads,
-            head_width,
-            ..
-        } = *self.model;
+        let Model { hidden, intermediate, heads, kv_heads, head_width, .. } = *self.model;
         let seed = |part: u32| 8 * (index as u32 + 1) + part;
         let widen =
             |part, rows| Matrix::new(seed(part), rows, 0..hidden, (hidden as f32).powf(-0.5));

@@ -43,77 +43,38 @@ impl Report {
     fn title(&self) -> String {
         let least = self.tokens.iter().min().map_or(0, |tokens| *tokens as u64);
         let most = self.tokens.iter().max().map_or(0, |tokens| *tokens as u64);
-        let from = if least < most {
-            format!("{} to ", Count(least))
-        } else {
-            String::new()
-        };
+        let from = if least < most { format!("{} to ", Count(least)) } else { String::new() };
         let ranks = if self.ranks == 1 { "rank" } else { "ranks" };
-        format!(
-            "{}, {} {ranks}, {from}{} tokens",
-            self.model.name,
-            self.ranks,
-            Count(most)
-        )
+        format!("{}, {} {ranks}, {from}{} tokens", self.model.name, self.ranks, Count(most))
     }
 
     fn facts(&self) -> Vec<(String, String)> {
-        let Self {
-            workload,
-            dtype,
-            model,
-            collectives,
-            ..
-        } = self;
-        let replayed = if self.graph {
-            ", replayed from graphs"
-        } else {
-            ""
-        };
+        let Self { workload, dtype, model, collectives, .. } = self;
+        let replayed = if self.graph { ", replayed from graphs" } else { "" };
         let (steps, buffer) = (self.tokens.len(), Bytes(self.buffer_bytes));
-        let resident = self
-            .modes
-            .iter()
-            .map(|mode| mode.resident_bytes)
-            .max()
-            .unwrap_or(0);
+        let resident = self.modes.iter().map(|mode| mode.resident_bytes).max().unwrap_or(0);
         let facts = [
             (
                 "workload",
-                format!(
-                    "{workload}, {dtype}, hidden {}, layers {}",
-                    model.hidden, model.layers
-                ),
+                format!("{workload}, {dtype}, hidden {}, layers {}", model.hidden, model.layers),
             ),
             (
                 "steps",
                 format!("{steps}, of {collectives} all-reduces; one buffer is {buffer}{replayed}"),
             ),
             ("resident", format!("{} on each rank", Bytes(resident))),
-            (
-                "backend",
-                format!("{} ({})", self.backend, self.backend_reason),
-            ),
+            ("backend", format!("{} ({})", self.backend, self.backend_reason)),
         ];
-        let ranks = self
-            .placements
-            .iter()
-            .map(|place| (format!("rank {}", place.rank), place.to_string()));
-        facts
-            .into_iter()
-            .map(|(label, value)| (label.to_owned(), value))
-            .chain(ranks)
-            .collect()
+        let ranks =
+            self.placements.iter().map(|place| (format!("rank {}", place.rank), place.to_string()));
+        facts.into_iter().map(|(label, value)| (label.to_owned(), value)).chain(ranks).collect()
     }
 
     fn notes(&self) -> impl Iterator<Item = &'static str> {
         let is_cuda = self.backend == "cuda";
         let notes = [
             (self.shared_gpu, SHARED_GPU),
-            (
-                self.ranks == 1,
-                "With one rank an in-place all-reduce does no work.",
-            ),
+            (self.ranks == 1, "With one rank an in-place all-reduce does no work."),
             (
                 self.backend == "host",
                 "The host backend runs on the CPU: its times say nothing about a GPU.",
@@ -127,17 +88,11 @@ impl Report {
                 "\"process\" is the driver's own figure, with the context, NCCL and cuBLAS in it.",
             ),
         ];
-        notes
-            .into_iter()
-            .filter_map(|(applies, note)| applies.then_some(note))
+        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note))
     }
 
     fn write_row(&self, f: &mut fmt::Formatter<'_>, mode: &ModeReport) -> fmt::Result {
-        let longest = self
-            .modes
-            .iter()
-            .map(ModeReport::peak_bytes_above_resident)
-            .max();
+        let longest = self.modes.iter().map(ModeReport::peak_bytes_above_resident).max();
         let above = mode.peak_bytes_above_resident();
         let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
         let cells = [
@@ -147,10 +102,7 @@ impl Report {
             format!("{:.2}", above as f64 / self.buffer_bytes as f64),
             Bytes(mode.peak_reserved_bytes).to_string(),
             or_dash(mode.process_bytes.map(|bytes| Bytes(bytes).to_string())),
-            or_dash(
-                mode.step_ms
-                    .map(|ms| format!("{ms:.0$}", if ms < 100.0 { 3 } else { 1 })),
-            ),
+            or_dash(mode.step_ms.map(|ms| format!("{ms:.0$}", if ms < 100.0 { 3 } else { 1 }))),
             match mode.out_of_memory {
                 true => "out of memory".into(),
                 false => or_dash(mode.wrong.map(|wrong| wrong.to_string())),
@@ -161,11 +113,7 @@ impl Report {
 
     fn write_cells(&self, f: &mut fmt::Formatter<'_>, cells: [&str; 8]) -> fmt::Result {
         let [name, bar, above, buffers, reserved, process, time, wrong] = cells;
-        write!(
-            f,
-            "{name:<16}{bar:<0$}{above:>10}{buffers:>9}{reserved:>10}",
-            BAR_CELLS as usize
-        )?;
+        write!(f, "{name:<16}{bar:<0$}{above:>10}{buffers:>9}{reserved:>10}", BAR_CELLS as usize)?;
         if self.backend == "cuda" {
             write!(f, "{process:>10}")?;
         }
@@ -185,9 +133,8 @@ impl fmt::Display for Report {
             if !modes.is_empty() {
                 writeln!(f)?;
                 let bar = "peak above resident";
-                let cells = [
-                    heading, bar, "", "buffers", "reserved", "process", "step ms", "wrong",
-                ];
+                let cells =
+                    [heading, bar, "", "buffers", "reserved", "process", "step ms", "wrong"];
                 self.write_cells(f, cells)?;
                 modes.iter().try_for_each(|mode| self.write_row(f, mode))?;
             }

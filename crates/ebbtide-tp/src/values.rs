@@ -72,20 +72,12 @@ impl Matrix {
     }
 
     pub fn input(tokens: usize, hidden: usize) -> Self {
-        Self {
-            row_period: INPUT_PERIOD as u32,
-            ..Self::new(1, 0..tokens, 0..hidden, 1.0)
-        }
+        Self { row_period: INPUT_PERIOD as u32, ..Self::new(1, 0..tokens, 0..hidden, 1.0) }
     }
 
     /// RMSNorm's weights, near one.
     pub fn gain(seed: u32, hidden: usize) -> Self {
-        Self {
-            spread: 16,
-            step: 1.0 / 128.0,
-            offset: 1.0,
-            ..Self::new(seed, 0..1, 0..hidden, 1.0)
-        }
+        Self { spread: 16, step: 1.0 / 128.0, offset: 1.0, ..Self::new(seed, 0..1, 0..hidden, 1.0) }
     }
 
     pub fn len(&self) -> usize {

@@ -10,17 +10,11 @@ use ebbtide_tp::{Comparison, Mode, ModeReport, Model, Precision, Report, Workloa
 const MIB: u64 = 1 << 20;
 
 fn job(backend: BackendKind, ranks: usize) -> Job {
-    Launch::new()
-        .backend(backend)
-        .ranks(Some(ranks))
-        .plan()
-        .unwrap()
+    Launch::new().backend(backend).ranks(Some(ranks)).plan().unwrap()
 }
 
 fn run(job: Job, comparison: &Comparison) -> Report {
-    job.run(|rank| comparison.run(rank, &|_| {}))
-        .unwrap()
-        .unwrap()
+    job.run(|rank| comparison.run(rank, &|_| {})).unwrap().unwrap()
 }
 
 /// Its token counts are a decode step, and one that neither ranks nor chunks divide.
@@ -38,11 +32,7 @@ fn llama_8b() -> Comparison {
 }
 
 fn row(report: &Report, mode: Mode) -> &ModeReport {
-    report
-        .modes
-        .iter()
-        .find(|row| row.name == mode.name())
-        .unwrap()
+    report.modes.iter().find(|row| row.name == mode.name()).unwrap()
 }
 
 #[test]
@@ -59,10 +49,7 @@ fn every_mode_matches_the_unsharded_reference() {
         assert_eq!(report.modes.len(), 9);
         for mode in &report.modes {
             assert_eq!(mode.wrong, Some(0), "{report}");
-            assert_eq!(
-                mode.resident_bytes, report.modes[0].resident_bytes,
-                "{report}"
-            );
+            assert_eq!(mode.resident_bytes, report.modes[0].resident_bytes, "{report}");
         }
     }
 }
@@ -122,11 +109,9 @@ fn our_peaks_do_not_depend_on_how_far_ahead_the_host_runs() {
 
 #[test]
 fn no_mode_races_under_any_schedule() {
-    for (schedule, graph) in [
-        (Schedule::HostAhead, false),
-        (Schedule::Seeded(1), false),
-        (Schedule::HostAhead, true),
-    ] {
+    for (schedule, graph) in
+        [(Schedule::HostAhead, false), (Schedule::Seeded(1), false), (Schedule::HostAhead, true)]
+    {
         let devices = Arc::new(Mutex::new(Vec::new()));
         let opened = Arc::clone(&devices);
         let job = job(BackendKind::Sim, 2).configure(move |builder| {
@@ -138,12 +123,7 @@ fn no_mode_races_under_any_schedule() {
         (comparison.model.layers, comparison.workload) = (3, Workload::Block);
         (comparison.tokens, comparison.graph) = (vec![4097, 8, 20000], graph);
         run(job, &comparison);
-        let violations: Vec<_> = devices
-            .lock()
-            .unwrap()
-            .iter()
-            .map(Sim::violations)
-            .collect();
+        let violations: Vec<_> = devices.lock().unwrap().iter().map(Sim::violations).collect();
         assert_eq!(violations, [[], []]);
     }
 }
@@ -158,20 +138,14 @@ fn a_baseline_that_runs_out_of_memory_on_one_rank_is_a_row_and_hangs_nobody() {
         .configure(|builder| builder.limit("4MiB").set("page_size", "2MiB"))
         .run(|rank| {
             // This leaves rank 1 room for about half of the 24 buffers.
-            let ballast = rank
-                .runtime()
-                .stream()?
-                .alloc::<u8>(rank.index() * (7 << 19))?;
+            let ballast = rank.runtime().stream()?.alloc::<u8>(rank.index() * (7 << 19))?;
             let report = comparison.run(rank, &|_| {});
             drop(ballast);
             report
         });
     let report = report.unwrap().unwrap();
-    let outcomes: Vec<_> = report
-        .modes
-        .iter()
-        .map(|mode| (mode.out_of_memory, mode.wrong))
-        .collect();
+    let outcomes: Vec<_> =
+        report.modes.iter().map(|mode| (mode.out_of_memory, mode.wrong)).collect();
     assert_eq!(outcomes, [(true, None), (false, Some(0))]);
     assert!(report.to_string().contains("out of memory"));
 }

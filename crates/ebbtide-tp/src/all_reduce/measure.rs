@@ -19,11 +19,7 @@ pub(super) fn row<T: Number>(
 ) -> Result<Row> {
     let (runtime, world) = (rank.runtime(), rank.world());
     let comm = rank.communicator();
-    let comm = if benchmark.same_stream {
-        comm.inline()
-    } else {
-        comm.clone()
-    };
+    let comm = if benchmark.same_stream { comm.inline() } else { comm.clone() };
     let bytes = (count * size_of::<T>()) as u64;
     runtime.synchronize()?;
     runtime.trim()?;
@@ -34,9 +30,7 @@ pub(super) fn row<T: Number>(
         let call = |input: &mut Buffer<T>, output: &mut Buffer<T>| -> Result<()> {
             match in_place {
                 true => comm.all_reduce(stream, input, op)?.wait(stream)?,
-                false => comm
-                    .all_reduce_into(stream, &*input, output, op)?
-                    .wait(stream)?,
+                false => comm.all_reduce_into(stream, &*input, output, op)?.wait(stream)?,
             };
             Ok(())
         };
@@ -44,20 +38,13 @@ pub(super) fn row<T: Number>(
         let timing = time(benchmark, rank, bytes, || call(&mut input, &mut output))?;
         let mut wrong = 0;
         for round in 0..benchmark.checks {
-            let data = Data {
-                op,
-                world,
-                round: 2 * round + usize::from(in_place),
-            };
+            let data = Data { op, world, round: 2 * round + usize::from(in_place) };
             stream.write(&data.input(rank.index(), count), &mut input)?;
             call(&mut input, &mut output)?;
             wrong += data.count_wrong(&stream.read(if in_place { &input } else { &output })?);
         }
         let wrong = rank.gather(&wrong)?.into_iter().sum();
-        Ok(Timing {
-            wrong: (benchmark.checks > 0).then_some(wrong),
-            ..timing
-        })
+        Ok(Timing { wrong: (benchmark.checks > 0).then_some(wrong), ..timing })
     };
     let (out_of_place, in_place) = (measure(false)?, measure(true)?);
 
@@ -109,11 +96,5 @@ fn time(
         [0, 1].map(|which| all.iter().map(|rank| rank[which]).sum::<f64>() / world);
     let algbw_gb_s = bytes as f64 / time_us / 1e3;
     let busbw_gb_s = algbw_gb_s * 2.0 * (world - 1.0) / world;
-    Ok(Timing {
-        time_us,
-        host_us,
-        algbw_gb_s,
-        busbw_gb_s,
-        wrong: None,
-    })
+    Ok(Timing { time_us, host_us, algbw_gb_s, busbw_gb_s, wrong: None })
 }

@@ -68,25 +68,13 @@ fn one_or_all<T: Copy + PartialEq>(
     name: &str,
     known: &[(&'static str, T)],
 ) -> Result<Vec<T>> {
-    let all = known
-        .iter()
-        .filter(|(name, value)| name_of(*value, known) == *name);
+    let all = known.iter().filter(|(name, value)| name_of(*value, known) == *name);
     let all = all.map(|(_, value)| *value).collect();
-    choose(
-        what,
-        name,
-        known
-            .iter()
-            .map(|&(name, value)| (name, vec![value]))
-            .chain([("all", all)]),
-    )
+    choose(what, name, known.iter().map(|&(name, value)| (name, vec![value])).chain([("all", all)]))
 }
 
 fn name_of<T: PartialEq>(value: T, known: &[(&'static str, T)]) -> &'static str {
-    known
-        .iter()
-        .find(|(_, known)| *known == value)
-        .map_or("", |(name, _)| name)
+    known.iter().find(|(_, known)| *known == value).map_or("", |(name, _)| name)
 }
 
 /// How one size leads to the next.
@@ -152,9 +140,7 @@ impl Benchmark {
     /// Says why the benchmark cannot run on this backend, without starting any rank.
     pub fn check(&self, backend: BackendKind) -> Result<()> {
         if backend == BackendKind::Sim {
-            return Err(Error::Input(
-                "the sim backend has no times; use cuda or host".into(),
-            ));
+            return Err(Error::Input("the sim backend has no times; use cuda or host".into()));
         }
         for (what, count, least) in [
             ("iterations", self.iterations, 1),
@@ -163,9 +149,7 @@ impl Benchmark {
         ] {
             if !(least..=MAX_CALLS).contains(&count) {
                 let range = format!("from {least} to {MAX_CALLS}");
-                return Err(Error::Input(format!(
-                    "the {what} must number {range}, not {count}"
-                )));
+                return Err(Error::Input(format!("the {what} must number {range}, not {count}")));
             }
         }
         Ok(())

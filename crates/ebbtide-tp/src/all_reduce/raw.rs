@@ -39,23 +39,12 @@ pub(super) unsafe fn all_reduce<T: Element>(
     comm.check()?;
     let ended = || ebbtide::Error::Unavailable("the communicator has ended".into());
     let (handle, stream) = (comm.nccl_handle().ok_or_else(ended)?, stream.cuda_stream()?);
-    stream
-        .context()
-        .bind_to_thread()
-        .during("binding the context")?;
-    let (data, count, stream) = (
-        buffer.address() as *mut _,
-        buffer.len(),
-        stream.cu_stream().cast(),
-    );
+    stream.context().bind_to_thread().during("binding the context")?;
+    let (data, count, stream) =
+        (buffer.address() as *mut _, buffer.len(), stream.cu_stream().cast());
     // SAFETY: the count and type are the buffer's own, and the caller vouches for the rest.
-    Ok(
-        move || match unsafe { sys::ncclAllReduce(data, data, count, dtype, op, handle, stream) } {
-            ncclResult_t::ncclSuccess => Ok(()),
-            code => Err(Error::Cuda {
-                call: "ncclAllReduce",
-                message: format!("{code:?}"),
-            }),
-        },
-    )
+    Ok(move || match unsafe { sys::ncclAllReduce(data, data, count, dtype, op, handle, stream) } {
+        ncclResult_t::ncclSuccess => Ok(()),
+        code => Err(Error::Cuda { call: "ncclAllReduce", message: format!("{code:?}") }),
+    })
 }

@@ -93,9 +93,8 @@ const COLUMNS: [(&str, &str, usize); 17] = [
 
 fn line<S: AsRef<str>>(margin: char, cells: impl IntoIterator<Item = S>) -> String {
     let cells = cells.into_iter().zip(COLUMNS);
-    let cells: Vec<_> = cells
-        .map(|(cell, (.., width))| format!("{:>width$}", cell.as_ref()))
-        .collect();
+    let cells: Vec<_> =
+        cells.map(|(cell, (.., width))| format!("{:>width$}", cell.as_ref())).collect();
     format!("{margin}{}", cells.join(" "))
 }
 
@@ -115,9 +114,7 @@ impl Report {
     }
 
     fn ours(&self) -> impl Iterator<Item = Timing> {
-        self.rows
-            .iter()
-            .flat_map(|row| [row.out_of_place, row.in_place])
+        self.rows.iter().flat_map(|row| [row.out_of_place, row.in_place])
     }
 
     /// The wrong elements in all the rows.
@@ -127,24 +124,13 @@ impl Report {
 
     /// The lines above the rows.
     pub fn header(&self) -> String {
-        let Self {
-            backend,
-            ranks,
-            iterations,
-            ..
-        } = self;
-        let stream = if self.same_stream {
-            "caller's"
-        } else {
-            "communicator's"
-        };
+        let Self { backend, ranks, iterations, .. } = self;
+        let stream = if self.same_stream { "caller's" } else { "communicator's" };
         let mut lines = vec![format!(
             "# ebbtide all-reduce: backend {backend}, ranks {ranks}, iterations {iterations}, on the {stream} stream"
         )];
         lines.extend(
-            self.placements
-                .iter()
-                .map(|place| format!("#  Rank {:>2} {place}", place.rank)),
+            self.placements.iter().map(|place| format!("#  Rank {:>2} {place}", place.rank)),
         );
         lines.extend(self.shared_gpu.then(|| format!("# {SHARED_GPU}")));
         lines.push(format!(

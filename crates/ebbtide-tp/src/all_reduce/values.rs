@@ -59,12 +59,7 @@ impl Data {
 
     pub fn input<T: Number>(self, rank: usize, count: usize) -> Vec<T> {
         let period = (0..PERIOD.min(count)).map(|index| T::from_f64(self.value(rank, index)));
-        period
-            .collect::<Vec<_>>()
-            .into_iter()
-            .cycle()
-            .take(count)
-            .collect()
+        period.collect::<Vec<_>>().into_iter().cycle().take(count).collect()
     }
 
     pub fn count_wrong<T: Number>(self, result: &[T]) -> u64 {
@@ -82,18 +77,9 @@ impl Data {
         let expected: Vec<f64> = (0..PERIOD.min(result.len())).map(reduce).collect();
         // NCCL scales each term of an average first, which is exact only for a power of two.
         let rounds = self.op == Reduce::Average && !self.world.is_power_of_two();
-        let tolerance = if rounds {
-            T::SPACING * self.world.min(16) as f64
-        } else {
-            0.0
-        };
+        let tolerance = if rounds { T::SPACING * self.world.min(16) as f64 } else { 0.0 };
         let is_right = |(got, want): &(&T, &f64)| (got.to_f64() - *want).abs() <= tolerance * *want;
-        (result.len()
-            - result
-                .iter()
-                .zip(expected.iter().cycle())
-                .filter(is_right)
-                .count()) as u64
+        (result.len() - result.iter().zip(expected.iter().cycle()).filter(is_right).count()) as u64
     }
 }
 
@@ -104,15 +90,8 @@ mod tests {
     #[test]
     fn an_all_reduce_that_does_nothing_is_caught() {
         for (_, op) in super::super::OPS {
-            let data = Data {
-                op,
-                world: 3,
-                round: 0,
-            };
-            assert!(
-                data.count_wrong(&data.input::<bf16>(0, 10_000)) > 5000,
-                "{op:?}"
-            );
+            let data = Data { op, world: 3, round: 0 };
+            assert!(data.count_wrong(&data.input::<bf16>(0, 10_000)) > 5000, "{op:?}");
         }
     }
 }

@@ -35,32 +35,19 @@ fn parse_file<T>(
 /// in a legacy encoding may be garbled without harm.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        )
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
-    text.trim_matches(['\u{feff}', '\u{1a}'])
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
+    text.trim_matches(['\u{feff}', '\u{1a}']).replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Makes `ContextTokens`, `context_tokens` and `Context tokens` the same name.
 fn fold_name(name: &str) -> String {
-    name.chars()
-        .filter(char::is_ascii_alphanumeric)
-        .map(|c| c.to_ascii_lowercase())
-        .collect()
+    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
 }
 
 #[cfg(test)]
@@ -80,9 +67,6 @@ mod tests {
     #[test]
     fn an_endless_file_is_refused() {
         let error = parse_file(Path::new("/dev/zero"), 1, |_| Ok(())).unwrap_err();
-        assert_eq!(
-            error.to_string(),
-            "/dev/zero: the file is over the limit of 1 MiB"
-        );
+        assert_eq!(error.to_string(), "/dev/zero: the file is over the limit of 1 MiB");
     }
 }

@@ -47,16 +47,7 @@ impl Model {
         let [hidden, intermediate, layers, heads, kv_heads] = choose("model", name, PRESETS)?;
         let (name, head_width) = (name.trim().to_ascii_lowercase(), hidden / heads);
         let norm_epsilon = NORM_EPSILON;
-        Ok(Self {
-            name,
-            hidden,
-            intermediate,
-            layers,
-            heads,
-            kv_heads,
-            head_width,
-            norm_epsilon,
-        })
+        Ok(Self { name, hidden, intermediate, layers, heads, kv_heads, head_width, norm_epsilon })
     }
 
     /// A preset, a `config.json` of at most 16 MiB, or a folder that holds one.
@@ -84,13 +75,9 @@ impl Model {
         let hidden = config.count("hidden_size", None)?;
         let heads = config.count("num_attention_heads", None)?;
         let even_width = hidden.is_multiple_of(heads).then_some(hidden / heads);
-        let norm_epsilon = config
-            .number("rms_norm_eps")?
-            .map_or(NORM_EPSILON, |eps| eps as f32);
+        let norm_epsilon = config.number("rms_norm_eps")?.map_or(NORM_EPSILON, |eps| eps as f32);
         if !(0.0..1.0).contains(&norm_epsilon) {
-            return Err(format!(
-                "\"rms_norm_eps\" must be from 0 to 1, not {norm_epsilon}"
-            ));
+            return Err(format!("\"rms_norm_eps\" must be from 0 to 1, not {norm_epsilon}"));
         }
         Ok(Self {
             name: name.to_owned(),
@@ -110,10 +97,8 @@ struct Config<'a>(&'a Map<String, Value>);
 impl<'a> Config<'a> {
     fn get(&self, key: &str) -> Result<Option<&'a Value>, String> {
         let wanted = fold_name(key);
-        let mut found = self
-            .0
-            .iter()
-            .filter(|(name, value)| fold_name(name) == wanted && !value.is_null());
+        let mut found =
+            self.0.iter().filter(|(name, value)| fold_name(name) == wanted && !value.is_null());
         let Some((first, value)) = found.next() else {
             return Ok(None);
         };
@@ -127,9 +112,7 @@ impl<'a> Config<'a> {
         let Some(value) = self.get(key)? else {
             return Ok(None);
         };
-        let number = value
-            .as_f64()
-            .or_else(|| value.as_str()?.trim().parse().ok());
+        let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
         number
             .map(Some)
             .ok_or_else(|| format!("{key:?} is not a number: {:.40}", value.to_string()))
@@ -141,10 +124,9 @@ impl<'a> Config<'a> {
             Some(n) if n.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(&n) => {
                 Ok(n as usize)
             }
-            Some(n) => Err(format!(
-                "{key:?} must be a whole number from 1 to {}, not {n:?}",
-                u32::MAX
-            )),
+            Some(n) => {
+                Err(format!("{key:?} must be a whole number from 1 to {}, not {n:?}", u32::MAX))
+            }
         }
     }
 }
@@ -166,11 +148,7 @@ mod tests {
             format!(r#"{{"hidden_size": 1, "text_config": {LLAMA}}}"#),
         ] {
             let model = Model::parse("llama-3.1-8b", &text);
-            assert_eq!(
-                model.unwrap(),
-                Model::preset("llama-3.1-8b").unwrap(),
-                "{text}"
-            );
+            assert_eq!(model.unwrap(), Model::preset("llama-3.1-8b").unwrap(), "{text}");
         }
     }
 
@@ -178,16 +156,8 @@ mod tests {
     fn a_bad_config_names_the_key() {
         for (from, to, cause) in [
             ("hidden_size", "n_embd", "\"hidden_size\" is missing"),
-            (
-                "14336",
-                "-1",
-                "\"intermediate_size\" must be a whole number",
-            ),
-            (
-                "14336",
-                "1e30",
-                "\"intermediate_size\" must be a whole number",
-            ),
+            ("14336", "-1", "\"intermediate_size\" must be a whole number"),
+            ("14336", "1e30", "\"intermediate_size\" must be a whole number"),
             ("4096", "[4096]", "\"hidden_size\" is not a number"),
             ("4096", "4097", "\"head_dim\" is missing"),
             ("vocab_size", "Hidden_Size", "disagree"),

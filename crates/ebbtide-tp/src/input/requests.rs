@@ -38,32 +38,18 @@ fn parse(text: &str) -> Result<Vec<usize>, String> {
         let row = row.map_err(|error| error.to_string())?;
         let length = layout.read(&row).map_err(|cause| {
             // The reader places a row where the last one ended, before any empty lines.
-            let (line, byte) = row
-                .position()
-                .map_or((0, 0), |at| (at.line(), at.byte() as usize));
-            let skipped = text
-                .bytes()
-                .skip(byte)
-                .take_while(|byte| *byte == b'\n')
-                .count();
+            let (line, byte) = row.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
+            let skipped = text.bytes().skip(byte).take_while(|byte| *byte == b'\n').count();
             format!("line {}: {cause}", line + skipped as u64)
         })?;
         lengths.extend(length);
     }
-    if lengths.is_empty() {
-        Err("the log holds no request".into())
-    } else {
-        Ok(lengths)
-    }
+    if lengths.is_empty() { Err("the log holds no request".into()) } else { Ok(lengths) }
 }
 
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
     let mut builder = ReaderBuilder::new();
-    builder
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All);
+    builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
     let is_blank = |row: &StringRecord| row.iter().all(str::is_empty);
     let rows = builder.from_reader(text.as_bytes()).into_records();
     rows.filter(move |row| !row.as_ref().is_ok_and(is_blank))
@@ -85,15 +71,8 @@ impl Layout {
     fn find(text: &str) -> Result<Self, String> {
         let mut best: Option<Self> = None;
         for separator in SEPARATORS {
-            for (index, row) in rows(text, separator)
-                .take(PREAMBLE_ROWS)
-                .flatten()
-                .enumerate()
-            {
-                let mut found = row
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, name)| is_prompt_column(name));
+            for (index, row) in rows(text, separator).take(PREAMBLE_ROWS).flatten().enumerate() {
+                let mut found = row.iter().enumerate().filter(|(_, name)| is_prompt_column(name));
                 let Some((column, first)) = found.next() else {
                     continue;
                 };
@@ -105,58 +84,28 @@ impl Layout {
                 // A title can hold the column's name too, but a header is the wider.
                 let columns = row.len();
                 if best.as_ref().is_none_or(|best| columns > best.columns) {
-                    best = Some(Self {
-                        separator,
-                        rows_before_data: index + 1,
-                        column,
-                        columns,
-                    });
+                    best = Some(Self { separator, rows_before_data: index + 1, column, columns });
                 }
             }
         }
-        let first_line = text
-            .lines()
-            .map(str::trim)
-            .find(|line| !line.is_empty())
-            .unwrap_or("");
-        let bare = Self {
-            separator: b',',
-            rows_before_data: 0,
-            column: 0,
-            columns: 1,
-        };
-        best.or(first_line
-            .bytes()
-            .all(|byte| byte.is_ascii_digit())
-            .then_some(bare))
-            .ok_or_else(|| {
-                format!(
-                    "no column holds prompt lengths; name it one of {}",
-                    COLUMNS.join(", ")
-                )
-            })
+        let first_line = text.lines().map(str::trim).find(|line| !line.is_empty()).unwrap_or("");
+        let bare = Self { separator: b',', rows_before_data: 0, column: 0, columns: 1 };
+        best.or(first_line.bytes().all(|byte| byte.is_ascii_digit()).then_some(bare)).ok_or_else(
+            || format!("no column holds prompt lengths; name it one of {}", COLUMNS.join(", ")),
+        )
     }
 
     /// `None` for a row that is no request: a note, a total, or the header again.
     fn read(&self, row: &StringRecord) -> Result<Option<usize>, String> {
         let cell = row.get(self.column).unwrap_or("");
         let label = row.iter().find(|cell| !cell.is_empty()).unwrap_or("");
-        let is_total = || {
-            matches!(
-                &*fold_name(label),
-                "total" | "totals" | "grandtotal" | "sum"
-            )
-        };
+        let is_total = || matches!(&*fold_name(label), "total" | "totals" | "grandtotal" | "sum");
         let count = self.count(cell);
         if is_total() || count.is_none() && (label.starts_with('#') || is_prompt_column(cell)) {
             return Ok(None);
         }
         if row.iter().skip(self.columns).any(|extra| !extra.is_empty()) {
-            return Err(format!(
-                "{} fields, but the header has {}",
-                row.len(),
-                self.columns
-            ));
+            return Err(format!("{} fields, but the header has {}", row.len(), self.columns));
         }
         match count {
             Some(0) => Err("a prompt of zero tokens; remove the row".into()),
@@ -206,14 +155,8 @@ mod tests {
         for (text, cause) in [
             ("", "no request"),
             ("a,b\n1,2\n", "no column holds prompt lengths"),
-            (
-                "prompt_tokens,input_tokens\n1,2\n",
-                "both \"prompt_tokens\" and \"input_tokens\"",
-            ),
-            (
-                "id;prompt_tokens\n\n1;4.000\n",
-                "line 3: the prompt length \"4.000\"",
-            ),
+            ("prompt_tokens,input_tokens\n1,2\n", "both \"prompt_tokens\" and \"input_tokens\""),
+            ("id;prompt_tokens\n\n1;4.000\n", "line 3: the prompt length \"4.000\""),
             ("id,prompt_tokens\n1,4,808\n", "line 2: 3 fields"),
             ("id,prompt_tokens\n1,\n", "line 2: the prompt length \"\""),
             ("prompt_tokens\n5\n-5\n", "line 3"),

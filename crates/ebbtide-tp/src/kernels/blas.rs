@@ -57,53 +57,24 @@ impl Blas {
     pub fn new(stream: &Stream, dtype: DType) -> Result<Self> {
         load(Library::CublasLt)?;
         let runtime = stream.runtime();
-        runtime
-            .cuda_context()?
-            .bind_to_thread()
-            .during("binding the context")?;
-        let handle = runtime
-            .charge("cuBLAS", lt::create_handle)
-            .during("cublasLtCreate")?;
+        runtime.cuda_context()?.bind_to_thread().during("binding the context")?;
+        let handle = runtime.charge("cuBLAS", lt::create_handle).during("cublasLtCreate")?;
         let handle = Owned(handle, lt::destroy_handle);
-        Ok(Self {
-            plans: RefCell::default(),
-            handle,
-            stream: stream.clone(),
-            dtype,
-        })
+        Ok(Self { plans: RefCell::default(), handle, stream: stream.clone(), dtype })
     }
 
     /// # Safety
     /// As for [`super::Kernels::launch`].
     pub unsafe fn multiply(&self, call: Gemm) -> Result<()> {
         let stream = self.stream.cuda_stream()?;
-        stream
-            .context()
-            .bind_to_thread()
-            .during("binding the context")?;
-        let Gemm {
-            rows,
-            inner,
-            columns,
-            input_stride,
-            ..
-        } = call;
+        stream.context().bind_to_thread().during("binding the context")?;
+        let Gemm { rows, inner, columns, input_stride, .. } = call;
         let row_bytes = ((input_stride | inner | columns) * self.dtype.size()) as u64;
         // No kernel needs rows to start on more than 16 bytes, so more there counts as full.
-        let row_bytes = if row_bytes.is_multiple_of(16) {
-            0
-        } else {
-            row_bytes
-        };
+        let row_bytes = if row_bytes.is_multiple_of(16) { 0 } else { row_bytes };
         let alignment =
             1 << (call.input | call.weight | call.out | row_bytes | 256).trailing_zeros();
-        let shape = Shape {
-            rows,
-            inner,
-            columns,
-            input_stride,
-            alignment,
-        };
+        let shape = Shape { rows, inner, columns, input_stride, alignment };
         let run = |plan: &Plan| {
             let [weight, input, out] = plan.layouts.each_ref().map(|layout| layout.0);
             // SAFETY: the plan is for these sizes, and the caller vouches for the operands.
@@ -132,9 +103,10 @@ impl Blas {
         match self.plans.borrow_mut().entry(shape) {
             Entry::Occupied(known) => run(known.get()),
             // A plan's first run loads its kernel.
-            Entry::Vacant(new) => self.stream.runtime().charge("cuBLAS", || {
-                run(new.insert(self.plan(shape).during("planning a GEMM")?))
-            }),
+            Entry::Vacant(new) => self
+                .stream
+                .runtime()
+                .charge("cuBLAS", || run(new.insert(self.plan(shape).during("planning a GEMM")?))),
         }
     }
 
@@ -185,11 +157,7 @@ impl Blas {
                 preference.0,
             )?
         };
-        Ok(Plan {
-            description,
-            layouts,
-            algorithm: found.algo,
-        })
+        Ok(Plan { description, layouts, algorithm: found.algo })
     }
 }
 

@@ -35,9 +35,7 @@ impl Device {
     pub fn load(stream: &Stream, dtype: DType, model: &Model) -> Result<Self> {
         let runtime = stream.runtime();
         let context = runtime.cuda_context()?;
-        let (major, _) = context
-            .compute_capability()
-            .during("reading the GPU's generation")?;
+        let (major, _) = context.compute_capability().during("reading the GPU's generation")?;
         let (ptx, norm_threads) = compile(dtype, model.hidden, major)?;
         let functions = runtime.charge("loaded modules", || {
             let module = context.load_module(ptx)?;
@@ -48,16 +46,7 @@ impl Device {
         let [fill, swiglu, add_norm, verify] = functions.during("loading the kernels")?;
         let blas = Blas::new(stream, dtype)?;
         let (stream, epsilon) = (Arc::clone(stream.cuda_stream()?), model.norm_epsilon);
-        Ok(Self {
-            stream,
-            blas,
-            fill,
-            swiglu,
-            add_norm,
-            verify,
-            norm_threads,
-            epsilon,
-        })
+        Ok(Self { stream, blas, fill, swiglu, add_norm, verify, norm_threads, epsilon })
     }
 
     /// # Safety
@@ -66,44 +55,20 @@ impl Device {
         let with = |function| self.stream.launch_builder(function);
         let run = |arguments: &mut LaunchArgs<'_>, rows: usize, threads: u32| {
             let grid_dim = (rows as u32, 1, 1);
-            let config = LaunchConfig {
-                grid_dim,
-                block_dim: (threads, 1, 1),
-                shared_mem_bytes: 0,
-            };
+            let config = LaunchConfig { grid_dim, block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
             // SAFETY: the arguments below match `kernels.cu`, and the caller vouches for them.
-            unsafe { arguments.launch(config) }
-                .map(drop)
-                .during("launching a kernel")
+            unsafe { arguments.launch(config) }.map(drop).during("launching a kernel")
         };
         match kernel {
             // SAFETY: the caller vouches for the operands.
             Kernel::Gemm(call) => unsafe { self.blas.multiply(call) },
-            Kernel::Fill { out, matrix } => run(
-                with(&self.fill).arg(&out).arg(&matrix),
-                matrix.rows as usize,
-                THREADS,
-            ),
-            Kernel::SwiGlu {
-                input,
-                out,
-                rows,
-                width,
-            } => run(
-                with(&self.swiglu)
-                    .arg(&input)
-                    .arg(&out)
-                    .arg(&(width as u32)),
-                rows,
-                THREADS,
-            ),
-            Kernel::AddNorm {
-                term,
-                residual,
-                gain,
-                out,
-                rows,
-            } => run(
+            Kernel::Fill { out, matrix } => {
+                run(with(&self.fill).arg(&out).arg(&matrix), matrix.rows as usize, THREADS)
+            }
+            Kernel::SwiGlu { input, out, rows, width } => {
+                run(with(&self.swiglu).arg(&input).arg(&out).arg(&(width as u32)), rows, THREADS)
+            }
+            Kernel::AddNorm { term, residual, gain, out, rows } => run(
                 with(&self.add_norm)
                     .arg(&term)
                     .arg(&residual)
@@ -113,18 +78,8 @@ impl Device {
                 rows,
                 self.norm_threads,
             ),
-            Kernel::Verify {
-                values,
-                expected,
-                tally,
-                rows,
-                tolerance,
-            } => run(
-                with(&self.verify)
-                    .arg(&values)
-                    .arg(&expected)
-                    .arg(&tally)
-                    .arg(&tolerance),
+            Kernel::Verify { values, expected, tally, rows, tolerance } => run(
+                with(&self.verify).arg(&values).arg(&expected).arg(&tally).arg(&tolerance),
                 rows,
                 THREADS,
             ),

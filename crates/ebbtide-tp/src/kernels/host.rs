@@ -36,42 +36,20 @@ impl Device {
                     slice(call.weight, call.columns * call.inner),
                     slice_mut(call.out, call.rows * call.columns),
                 ),
-                Kernel::SwiGlu {
-                    input,
-                    out,
-                    rows,
-                    width,
-                } => swiglu::<T>(
-                    slice(input, 2 * rows * width),
-                    slice_mut(out, rows * width),
-                    width,
-                ),
-                Kernel::AddNorm {
-                    term,
-                    residual,
-                    gain,
-                    out,
-                    rows,
-                } => self.add_norm::<T>(
+                Kernel::SwiGlu { input, out, rows, width } => {
+                    swiglu::<T>(slice(input, 2 * rows * width), slice_mut(out, rows * width), width)
+                }
+                Kernel::AddNorm { term, residual, gain, out, rows } => self.add_norm::<T>(
                     (term != out).then(|| slice(term, rows * hidden)),
                     slice_mut(residual, rows * hidden),
                     slice(gain, hidden),
                     slice_mut(out, rows * hidden),
                 ),
-                Kernel::Verify {
-                    values,
-                    expected,
-                    tally,
-                    rows,
-                    tolerance,
-                } => {
+                Kernel::Verify { values, expected, tally, rows, tolerance } => {
                     let expected = slice(expected, INPUT_PERIOD * hidden);
                     let found = self.verify::<T>(slice(values, rows * hidden), expected, tolerance);
                     let tally = slice_mut::<u64>(tally, 2);
-                    tally
-                        .iter_mut()
-                        .zip(found)
-                        .for_each(|(sum, n)| *sum = sum.wrapping_add(n));
+                    tally.iter_mut().zip(found).for_each(|(sum, n)| *sum = sum.wrapping_add(n));
                 }
             }
         }
@@ -80,31 +58,22 @@ impl Device {
     /// With no `term`, `out` holds it.
     fn add_norm<T: Float>(self, term: Option<&[T]>, residual: &mut [T], gain: &[T], out: &mut [T]) {
         let hidden = self.hidden;
-        let rows = residual
-            .par_chunks_mut(hidden)
-            .zip(out.par_chunks_mut(hidden));
-        rows.enumerate()
-            .with_min_len(TASK_ROWS)
-            .for_each(|(row, (residual, out))| {
-                let term = term.map_or(&*out, |term| &term[row * hidden..][..hidden]);
-                for (sum, term) in residual.iter_mut().zip(term) {
-                    *sum = T::narrow(sum.widen() + term.widen());
-                }
-                // Separate running sums let the compiler use vector instructions.
-                let mut squares = [0.0; 16];
-                for part in residual.chunks(squares.len()) {
-                    squares
-                        .iter_mut()
-                        .zip(part)
-                        .for_each(|(sum, x)| *sum += x.widen() * x.widen());
-                }
-                let scale = (squares.iter().sum::<f32>() / hidden as f32 + self.epsilon)
-                    .sqrt()
-                    .recip();
-                for ((out, sum), gain) in out.iter_mut().zip(&*residual).zip(gain) {
-                    *out = T::narrow(sum.widen() * scale * gain.widen());
-                }
-            });
+        let rows = residual.par_chunks_mut(hidden).zip(out.par_chunks_mut(hidden));
+        rows.enumerate().with_min_len(TASK_ROWS).for_each(|(row, (residual, out))| {
+            let term = term.map_or(&*out, |term| &term[row * hidden..][..hidden]);
+            for (sum, term) in residual.iter_mut().zip(term) {
+                *sum = T::narrow(sum.widen() + term.widen());
+            }
+            // Separate running sums let the compiler use vector instructions.
+            let mut squares = [0.0; 16];
+            for part in residual.chunks(squares.len()) {
+                squares.iter_mut().zip(part).for_each(|(sum, x)| *sum += x.widen() * x.widen());
+            }
+            let scale = (squares.iter().sum::<f32>() / hidden as f32 + self.epsilon).sqrt().recip();
+            for ((out, sum), gain) in out.iter_mut().zip(&*residual).zip(gain) {
+                *out = T::narrow(sum.widen() * scale * gain.widen());
+            }
+        });
     }
 
     fn verify<T: Float>(self, values: &[T], expected: &[f32], tolerance: f32) -> [u64; 2] {
@@ -120,35 +89,24 @@ impl Device {
             }
             [wrong, checksum]
         };
-        let rows = values
-            .par_chunks(self.hidden)
-            .enumerate()
-            .with_min_len(TASK_ROWS);
-        rows.map(tally_row)
-            .reduce(|| [0; 2], |a, b| [a[0] + b[0], a[1].wrapping_add(b[1])])
+        let rows = values.par_chunks(self.hidden).enumerate().with_min_len(TASK_ROWS);
+        rows.map(tally_row).reduce(|| [0; 2], |a, b| [a[0] + b[0], a[1].wrapping_add(b[1])])
     }
 }
 
 fn gemm<T: Float>(call: Gemm, input: &[T], weight: &[T], out: &mut [T]) {
     let weight: Vec<f32> = weight.iter().map(|value| value.widen()).collect();
     let inputs = input.par_chunks(GEMM_BLOCK_ROWS * call.input_stride);
-    let blocks = out
-        .par_chunks_mut(GEMM_BLOCK_ROWS * call.columns)
-        .zip(inputs);
-    blocks.for_each_init(
-        <(Vec<f32>, Vec<f32>)>::default,
-        |(wide, product), (out, input)| {
-            wide.clear();
-            for row in input.chunks(call.input_stride) {
-                wide.extend(row[..call.inner].iter().map(|value| value.widen()));
-            }
-            product.resize(out.len(), 0.0);
-            multiply(wide, &weight, call.inner, product);
-            out.iter_mut()
-                .zip(&*product)
-                .for_each(|(out, value)| *out = T::narrow(*value));
-        },
-    );
+    let blocks = out.par_chunks_mut(GEMM_BLOCK_ROWS * call.columns).zip(inputs);
+    blocks.for_each_init(<(Vec<f32>, Vec<f32>)>::default, |(wide, product), (out, input)| {
+        wide.clear();
+        for row in input.chunks(call.input_stride) {
+            wide.extend(row[..call.inner].iter().map(|value| value.widen()));
+        }
+        product.resize(out.len(), 0.0);
+        multiply(wide, &weight, call.inner, product);
+        out.iter_mut().zip(&*product).for_each(|(out, value)| *out = T::narrow(*value));
+    });
 }
 
 /// `out = a × bᵀ`, where the rows of both are `inner` long.

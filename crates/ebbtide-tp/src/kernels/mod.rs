@@ -84,17 +84,12 @@ impl<T: Float> Kernels<T> {
             BackendKind::Cuda => {
                 Device::Cuda(Box::new(cuda::Device::load(&stream, T::DTYPE, model)?))
             }
-            BackendKind::Host => Device::Host(host::Device {
-                hidden: model.hidden,
-                epsilon: model.norm_epsilon,
-            }),
+            BackendKind::Host => {
+                Device::Host(host::Device { hidden: model.hidden, epsilon: model.norm_epsilon })
+            }
             _ => Device::Sim,
         };
-        Ok(Self {
-            device,
-            stream,
-            element: PhantomData,
-        })
+        Ok(Self { device, stream, element: PhantomData })
     }
 
     /// Whether kernels give results, and take real time.
@@ -104,11 +99,7 @@ impl<T: Float> Kernels<T> {
 
     /// The simulator counts a workspace too, since it predicts what a GPU would hold.
     pub fn workspace_bytes(&self) -> usize {
-        if matches!(self.device, Device::Host(_)) {
-            1
-        } else {
-            WORKSPACE_BYTES
-        }
+        if matches!(self.device, Device::Host(_)) { 1 } else { WORKSPACE_BYTES }
     }
 
     /// # Safety

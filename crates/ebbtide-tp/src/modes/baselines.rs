@@ -17,20 +17,14 @@ pub(super) struct LeakyInplace<T: Float> {
 
 impl<T: Float> LeakyInplace<T> {
     pub fn new(comm: Communicator) -> Self {
-        Self {
-            comm,
-            registry: Vec::new(),
-        }
+        Self { comm, registry: Vec::new() }
     }
 }
 
 impl<T: Float> Strategy<T> for LeakyInplace<T> {
     fn sublayer(&mut self, network: &mut Network<'_, T>, piece: Piece) -> Result<()> {
         let partial = network.partial_sum(&piece)?;
-        let sum = self
-            .comm
-            .all_reduce(network.stream, partial, Sum)?
-            .wait(network.stream)?;
+        let sum = self.comm.all_reduce(network.stream, partial, Sum)?.wait(network.stream)?;
         network.add_norm(&piece, &sum)?;
         self.registry.push(sum);
         Ok(())

@@ -32,12 +32,7 @@ impl DriverPool {
         // SAFETY: the context keeps its device valid.
         let pool =
             unsafe { device::get_mem_pool(context.cu_device()) }.during("cuDeviceGetMemPool")?;
-        let this = Self {
-            comm,
-            stream: stream.clone(),
-            cuda_stream,
-            pool,
-        };
+        let this = Self { comm, stream: stream.clone(), cuda_stream, pool };
         this.set(Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
         this.set(Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)?;
         this.set(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0)?;
@@ -88,8 +83,7 @@ impl<T: Float> Strategy<T> for DriverPool {
         unsafe {
             network.partial_sum_at(&piece, sum)?;
             let reducing =
-                self.comm
-                    .all_reduce_raw(&self.stream, sum, sum, count, T::DTYPE, Sum)?;
+                self.comm.all_reduce_raw(&self.stream, sum, sum, count, T::DTYPE, Sum)?;
             reducing.wait(&self.stream)?;
             network.add_norm_at(&piece, sum, false)
         }
@@ -97,9 +91,6 @@ impl<T: Float> Strategy<T> for DriverPool {
 
     fn peaks_elsewhere(&self) -> Result<(u64, u64)> {
         let live = self.get(Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?;
-        Ok((
-            live,
-            self.get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
-        ))
+        Ok((live, self.get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?))
     }
 }

@@ -62,20 +62,13 @@ impl Mode {
             Self::Overlap => ("overlap", "chunks pipelined, each freed as it lands"),
             Self::ReduceScatter => ("reduce-scatter", "sequence parallel, with an all-gather"),
             Self::Detached => ("detached", "every handle dropped without a wait"),
-            Self::LeakyInplace => (
-                "leaky-inplace",
-                "imitates a registry whose wait never matches",
-            ),
+            Self::LeakyInplace => ("leaky-inplace", "imitates a registry whose wait never matches"),
             Self::RecordStream => ("record-stream", "imitates PyTorch's record_stream"),
-            Self::HoldUntilWait => (
-                "hold-until-wait",
-                "imitates today's PyTorch, always waited for",
-            ),
+            Self::HoldUntilWait => {
+                ("hold-until-wait", "imitates today's PyTorch, always waited for")
+            }
             Self::SameStream => ("same-stream", "imitates candle and mistral.rs"),
-            Self::DriverPool => (
-                "driver-pool",
-                "the real driver pool, through cudarc's CudaSlice",
-            ),
+            Self::DriverPool => ("driver-pool", "the real driver pool, through cudarc's CudaSlice"),
         }
     }
 
@@ -92,10 +85,7 @@ impl Mode {
     /// Whether it stands for another system.
     pub fn is_baseline(self) -> bool {
         use Mode::*;
-        matches!(
-            self,
-            LeakyInplace | RecordStream | HoldUntilWait | SameStream | DriverPool
-        )
+        matches!(self, LeakyInplace | RecordStream | HoldUntilWait | SameStream | DriverPool)
     }
 
     pub(crate) fn start<T: Float>(
@@ -125,11 +115,7 @@ impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        choose(
-            "mode",
-            name,
-            Self::ALL.iter().map(|mode| (mode.name(), *mode)),
-        )
+        choose("mode", name, Self::ALL.iter().map(|mode| (mode.name(), *mode)))
     }
 }
 

@@ -25,10 +25,7 @@ impl<T: Float> Strategy<T> for OutOfPlace {
         let stream = network.stream;
         let partial = network.partial_sum(&piece)?;
         let sum = network.collective_buffer(piece.rows.len())?;
-        let sum = self
-            .0
-            .all_reduce_into(stream, &partial, sum, Sum)?
-            .wait(stream)?;
+        let sum = self.0.all_reduce_into(stream, &partial, sum, Sum)?.wait(stream)?;
         network.add_norm(&piece, &sum)
     }
 }
@@ -44,10 +41,7 @@ impl<T: Float> Overlap<T> {
     const TILE_ROWS: usize = 16;
 
     pub fn new(comm: Communicator) -> Self {
-        Self {
-            comm,
-            in_flight: None,
-        }
+        Self { comm, in_flight: None }
     }
 }
 
@@ -55,18 +49,13 @@ impl<T: Float> Strategy<T> for Overlap<T> {
     /// The pipeline runs on from one sublayer into the next, since a chunk needs only its own rows.
     fn sublayer(&mut self, network: &mut Network<'_, T>, whole: Piece) -> Result<()> {
         let tokens = whole.rows.end;
-        let chunk_rows = tokens
-            .div_ceil(Self::CHUNKS)
-            .next_multiple_of(Self::TILE_ROWS);
+        let chunk_rows = tokens.div_ceil(Self::CHUNKS).next_multiple_of(Self::TILE_ROWS);
         if chunk_rows >= tokens {
             // The only chunk needs the one in flight.
             self.finish(network)?;
         }
         for first in (0..tokens).step_by(chunk_rows) {
-            let chunk = Piece {
-                rows: first..tokens.min(first + chunk_rows),
-                ..whole
-            };
+            let chunk = Piece { rows: first..tokens.min(first + chunk_rows), ..whole };
             let partial = network.partial_sum(&chunk)?;
             let reducing = self.comm.all_reduce(network.stream, partial, Sum)?;
             self.finish(network)?;
@@ -89,24 +78,13 @@ impl<T: Float> Strategy<T> for ReduceScatter {
     fn sublayer(&mut self, network: &mut Network<'_, T>, piece: Piece) -> Result<()> {
         let stream = network.stream;
         let padded = piece.rows.end.next_multiple_of(network.shard.world);
-        let own = Piece {
-            rows: network.shard.part_of(padded),
-            ..piece
-        };
-        let partial = network.partial_sum(&Piece {
-            rows: 0..padded,
-            ..piece
-        })?;
+        let own = Piece { rows: network.shard.part_of(padded), ..piece };
+        let partial = network.partial_sum(&Piece { rows: 0..padded, ..piece })?;
         let part = network.collective_buffer(own.rows.len())?;
-        let mut part = self
-            .0
-            .reduce_scatter(stream, &partial, part, Sum)?
-            .wait(stream)?;
+        let mut part = self.0.reduce_scatter(stream, &partial, part, Sum)?.wait(stream)?;
         drop(partial);
         network.add_norm_in_place(&own, &mut part)?;
-        let normed = network
-            .normed
-            .slice_mut(..network.shard.model.hidden * padded)?;
+        let normed = network.normed.slice_mut(..network.shard.model.hidden * padded)?;
         self.0.all_gather(stream, &part, normed)?.wait(stream)?;
         Ok(())
     }

@@ -1,0 +1,52 @@
+use crate::{column, ebbtide, json, refused, succeeds};
+
+#[test]
+fn every_type_and_operation_is_right_on_three_ranks() {
+    let report = json(&mut ebbtide(
+        "all-reduce --backend host --ranks 3 -b 1000 -e 1000 -n 1 -w 0 -d all -o all",
+    ));
+    let rows = report["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 10 * 5);
+    for row in rows {
+        assert!(row["in_place"]["wrong"] == 0 && row["out_of_place"]["wrong"] == 0, "{row}");
+    }
+}
+
+#[test]
+fn sizes_and_bandwidths_follow_nccl_tests() {
+    let report = json(&mut ebbtide(
+        "all-reduce --backend host --ranks 4 -b 1K -e 16K -f 4 -n 2 -g 1 -d half",
+    ));
+    assert_eq!(column(&report["rows"], "count"), [512, 2048, 8192]);
+    let figure = |key: &str| report["rows"][2]["in_place"][key].as_f64().unwrap();
+    assert!((figure("algbw_gb_s") * figure("time_us") - 16.384).abs() < 1e-9);
+    assert!((figure("busbw_gb_s") / figure("algbw_gb_s") - 1.5).abs() < 1e-9);
+}
+
+#[test]
+fn the_table_reads_like_that_of_nccl_tests() {
+    let table = succeeds(&mut ebbtide("all-reduce --backend host -b 0 -e 20 -i 10 -n 1"));
+    let rows = table.lines().filter(|line| !line.starts_with('#'));
+    let starts: Vec<_> =
+        rows.map(|row| row.split_whitespace().take(5).collect::<Vec<_>>().join(" ")).collect();
+    assert_eq!(starts, ["0 0 float sum -1", "8 2 float sum -1", "20 5 float sum -1"]);
+    assert!(table.contains("# Out of bounds values : 0 OK"), "{table}");
+}
+
+#[test]
+fn bad_arguments_exit_2_and_name_the_cause() {
+    for (arguments, cause) in [
+        ("-b 2M -e 1M", "above the largest"),
+        ("-e 2T", "over the limit"),
+        ("-b 1 -e 1G -i 1", "over 10000 sizes"),
+        ("-i 0", "sizes must grow"),
+        ("-b 12x", "12x"),
+        ("-n 0", "iterations"),
+        ("-d quad", "unknown type"),
+        ("-o xor", "unknown operation"),
+        ("-g 8", "--ranks"),
+        ("--backend sim", "no times"),
+    ] {
+        refused(&mut ebbtide(&format!("all-reduce {arguments}")), cause);
+    }
+}

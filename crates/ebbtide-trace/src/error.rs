@@ -34,6 +34,9 @@ pub enum Error {
     /// The snapshot has nothing for the device that was asked for.
     #[error("{0}")]
     NoDevice(String),
+    /// The allocator refused one of the recorded requests.
+    #[error(transparent)]
+    Replay(ebbtide::Error),
 }
 
 impl From<io::Error> for Error {

@@ -10,7 +10,8 @@ use foldhash::HashMap;
 
 use crate::names::{Frame, FrameId, Names, Stack};
 use crate::recording::{
-    Action, Block, Collective, CollectiveCall, Device, EbbtideDetails, Event, Holder, Origin, Recording, Segment,
+    Action, Block, Collective, CollectiveCall, Device, EbbtideDetails, Event, Holder, Origin,
+    Recording, Segment,
 };
 
 /// Has `runtime` write a snapshot to `path` whenever a request runs out of memory.
@@ -34,7 +35,9 @@ pub fn save_on_out_of_memory(runtime: &Runtime, path: impl Into<PathBuf>) {
     let path = path.into();
     runtime.on_out_of_memory(move |_, snapshot| match Recording::from(snapshot).save(&path) {
         Ok(()) => tracing::warn!(path = %path.display(), "out of memory; wrote a snapshot"),
-        Err(error) => tracing::warn!(path = %path.display(), %error, "out of memory; cannot write a snapshot"),
+        Err(error) => {
+            tracing::warn!(path = %path.display(), %error, "out of memory; cannot write a snapshot")
+        }
     });
 }
 
@@ -52,7 +55,11 @@ impl From<&Snapshot> for Recording {
         let details = EbbtideDetails {
             page_bytes: snapshot.page_bytes,
             pending_budget: snapshot.pending_budget,
-            stream_names: snapshot.streams.iter().map(|stream| (stream.id, names.name(&stream.name))).collect(),
+            stream_names: snapshot
+                .streams
+                .iter()
+                .map(|stream| (stream.id, names.name(&stream.name)))
+                .collect(),
         };
         Self { devices: [(snapshot.device as u32, device)].into(), names, ebbtide: Some(details) }
     }
@@ -74,7 +81,11 @@ impl Converter {
             requested: block.requested_bytes,
             pending: block.state == BlockState::Pending,
             origin: self.origin(block.stream, block.origin.as_ref()),
-            holder: block.holders.iter().max_by_key(|holder| holder.collective.is_some()).map(|holder| self.holder(holder)),
+            holder: block
+                .holders
+                .iter()
+                .max_by_key(|holder| holder.collective.is_some())
+                .map(|holder| self.holder(holder)),
         };
         Segment {
             address: segment.address,
@@ -92,13 +103,33 @@ impl Converter {
         let origin = self.origin(event.stream, event.origin.as_ref());
         let position = device.events.len();
         let mut push = |action: Action, address, holder| {
-            let stream = if action.adds_range() || action.removes_range() { 0 } else { origin.stream };
+            let stream =
+                if action.adds_range() || action.removes_range() { 0 } else { origin.stream };
             let origin = Origin { stream, ..origin };
-            device.events.push(Event { action, address, size: event.bytes, time_us, origin, holder });
+            // One growth or trim is many pages, and reads better as one event.
+            if matches!(action, Action::Map | Action::Unmap)
+                && let Some(last) = device.events.last_mut()
+                && (last.action, last.address + last.size) == (action, address)
+            {
+                last.size += event.bytes;
+                return;
+            }
+            device.events.push(Event {
+                action,
+                address,
+                size: event.bytes,
+                time_us,
+                origin,
+                holder,
+            });
         };
         match event.action {
             ebbtide::Action::Alloc => push(Action::Allocate, event.address, None),
-            ebbtide::Action::FreeRequested(holder) => push(Action::FreeRequested, event.address, holder.map(|holder| self.holder(&holder))),
+            ebbtide::Action::FreeRequested(holder) => push(
+                Action::FreeRequested,
+                event.address,
+                holder.map(|holder| self.holder(&holder)),
+            ),
             ebbtide::Action::FreeCompleted => push(Action::FreeCompleted, event.address, None),
             ebbtide::Action::PageCreated => push(Action::Map, event.address, None),
             ebbtide::Action::PageReleased => push(Action::Unmap, event.address, None),
@@ -106,19 +137,27 @@ impl Converter {
                 push(Action::MoveOut, from, None);
                 push(Action::MoveIn, event.address, None);
             }
-            ebbtide::Action::OutOfMemory(device_free) => push(Action::OutOfMemory, device_free, None),
+            ebbtide::Action::OutOfMemory(device_free) => {
+                push(Action::OutOfMemory, device_free, None)
+            }
             ebbtide::Action::Collective(id) => device.collectives.push(Collective {
                 operation: self.names.name(id.operation),
                 position,
                 time_us,
-                call: Some(CollectiveCall { stream: event.stream, sequence: id.sequence, address: event.address, bytes: event.bytes }),
+                call: Some(CollectiveCall {
+                    stream: event.stream,
+                    sequence: id.sequence,
+                    address: event.address,
+                    bytes: event.bytes,
+                }),
             }),
             _ => {}
         }
     }
 
     fn holder(&mut self, holder: &ebbtide::Holder) -> Box<Holder> {
-        let (operation, sequence) = holder.collective.map_or(("", 0), |id| (id.operation, id.sequence));
+        let (operation, sequence) =
+            holder.collective.map_or(("", 0), |id| (id.operation, id.sequence));
         Box::new(Holder { stream: holder.stream, collective: self.names.name(operation), sequence })
     }
 
@@ -130,10 +169,12 @@ impl Converter {
         let key = (origin.site, origin.backtrace.as_ref().map(Arc::as_ptr));
         let stack = *self.stacks.entry(key).or_insert_with(|| {
             let backtrace = origin.backtrace.as_ref().map(ToString::to_string).unwrap_or_default();
-            let frames = frames_from(origin.site, &backtrace).into_iter().map(|(function, file, line)| {
-                let frame = Frame { function: names.name(function), file: names.name(file), line };
-                names.frame(frame)
-            });
+            let frames =
+                frames_from(origin.site, &backtrace).into_iter().map(|(function, file, line)| {
+                    let frame =
+                        Frame { function: names.name(function), file: names.name(file), line };
+                    names.frame(frame)
+                });
             let frames: Vec<FrameId> = frames.collect();
             names.stack(&frames)
         });
@@ -148,7 +189,9 @@ impl Converter {
 fn frames_from<'a>(site: &Location<'a>, backtrace: &'a str) -> Vec<(&'a str, &'a str, u32)> {
     let mut frames = Vec::new();
     for line in backtrace.lines().map(str::trim) {
-        if let (Some(place), Some((_, file, number))) = (line.strip_prefix("at "), frames.last_mut()) {
+        if let (Some(place), Some((_, file, number))) =
+            (line.strip_prefix("at "), frames.last_mut())
+        {
             let mut parts = place.rsplitn(3, ':').skip(1);
             *number = parts.next().and_then(|number| number.parse().ok()).unwrap_or(0);
             *file = parts.next().unwrap_or(place);
@@ -156,7 +199,10 @@ fn frames_from<'a>(site: &Location<'a>, backtrace: &'a str) -> Vec<(&'a str, &'a
             frames.push((function, "", 0));
         }
     }
-    let same_file = |file: &str| !file.is_empty() && (file.ends_with(site.file()) || site.file().ends_with(file.trim_start_matches("./")));
+    let same_file = |file: &str| {
+        !file.is_empty()
+            && (file.ends_with(site.file()) || site.file().ends_with(file.trim_start_matches("./")))
+    };
     match frames.iter().position(|&(_, file, line)| line == site.line() && same_file(file)) {
         Some(caller) => drop(frames.drain(..caller)),
         None => frames.insert(0, ("", "", 0)),

@@ -19,10 +19,7 @@ pub fn write_whole(
         write(&mut out)?;
         out.flush()
     };
-    if existing
-        .as_ref()
-        .is_some_and(|existing| !existing.is_file())
-    {
+    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return write_to(&File::create(path)?);
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;

@@ -97,22 +97,15 @@ impl<'a> Ledger<'a> {
         let mut changes = vec![(0, 0); device.events.len() + 1];
         for life in &pairing.lives {
             let size = life.size as i64;
-            for (moment, in_use, withheld) in [
-                (life.born, size, 0),
-                (life.dropped, -size, size),
-                (life.ended, 0, -size),
-            ] {
+            for (moment, in_use, withheld) in
+                [(life.born, size, 0), (life.dropped, -size, size), (life.ended, 0, -size)]
+            {
                 if let Some(change) = changes.get_mut(moment as usize) {
                     *change = (change.0 + in_use, change.1 + withheld);
                 }
             }
         }
-        Self {
-            device,
-            lives: pairing.lives,
-            holders: pairing.holders,
-            changes,
-        }
+        Self { device, lives: pairing.lives, holders: pairing.holders, changes }
     }
 
     /// The moment of the snapshot itself.
@@ -125,20 +118,17 @@ impl<'a> Ledger<'a> {
         let mut ranges = Ranges::at_start(self.device);
         let mut level = Level::default();
         let events = std::iter::once(None).chain(self.device.events.iter().map(Some));
-        events
-            .zip(&self.changes)
-            .zip(0..)
-            .map(move |((event, &(in_use, withheld)), moment)| {
-                if let Some(event) = event {
-                    ranges.apply(event);
-                }
-                level.moment = moment;
-                level.in_use = level.in_use.saturating_add_signed(in_use);
-                level.withheld = level.withheld.saturating_add_signed(withheld);
-                // A history can leave segment events out.
-                level.reserved = ranges.bytes().max(level.occupied());
-                (level, event)
-            })
+        events.zip(&self.changes).zip(0..).map(move |((event, &(in_use, withheld)), moment)| {
+            if let Some(event) = event {
+                ranges.apply(event);
+            }
+            level.moment = moment;
+            level.in_use = level.in_use.saturating_add_signed(in_use);
+            level.withheld = level.withheld.saturating_add_signed(withheld);
+            // A history can leave segment events out.
+            level.reserved = ranges.bytes().max(level.occupied());
+            (level, event)
+        })
     }
 }
 
@@ -198,11 +188,7 @@ impl Pairing {
                 let index = known.unwrap_or_else(|| self.add_older(event));
                 let life = &mut self.lives[index];
                 let dropped_earlier = known.is_none() && self.records_requests;
-                life.dropped = if dropped_earlier {
-                    0
-                } else {
-                    life.dropped.min(now)
-                };
+                life.dropped = if dropped_earlier { 0 } else { life.dropped.min(now) };
                 life.ended = now;
             }
             _ => {}

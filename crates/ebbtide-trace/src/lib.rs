@@ -3,6 +3,7 @@
 
 mod diagnose;
 mod error;
+mod export;
 mod file;
 mod format;
 mod ledger;
@@ -12,6 +13,7 @@ mod perfetto;
 mod pickle;
 mod ranges;
 mod recording;
+mod replay;
 pub mod report;
 mod timeline;
 mod trace;
@@ -21,8 +23,10 @@ pub use diagnose::{
     DeviceUsage, Finding, FindingKind, Growth, Inspection, SiteGrowth, SiteUsage, Split,
 };
 pub use error::Error;
+pub use export::save_on_out_of_memory;
 pub use file::write_whole;
 pub use recording::Recording;
+pub use replay::Replay;
 pub use timeline::Sample;
 pub use trace::{Op, Trace};
 pub use units::{Bytes, Count};

@@ -14,11 +14,8 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub const DEFAULT: Self = Self {
-        input_bytes: 4 << 30,
-        parsed_bytes: 3 << 30,
-        records: 30_000_000,
-    };
+    pub const DEFAULT: Self =
+        Self { input_bytes: 4 << 30, parsed_bytes: 3 << 30, records: 30_000_000 };
     pub const STRING_BYTES: u64 = 16 << 20;
     /// Containers that are open at once.
     pub const NESTING: usize = 64;
@@ -31,8 +28,6 @@ impl Limits {
 
     pub fn input_too_large(&self) -> Error {
         let limit = Bytes(self.input_bytes);
-        Error::TooLarge(format!(
-            "the limit is {limit}, before and after decompression"
-        ))
+        Error::TooLarge(format!("the limit is {limit}, before and after decompression"))
     }
 }

@@ -41,10 +41,7 @@ struct Table<T> {
 
 impl<T: Clone + Eq + Hash> Table<T> {
     fn new() -> Self {
-        Self {
-            values: Vec::new(),
-            ids: HashMap::default(),
-        }
+        Self { values: Vec::new(), ids: HashMap::default() }
     }
 
     fn intern<K: Eq + Hash + ?Sized>(&mut self, key: &K, own: impl FnOnce(&K) -> T) -> u32
@@ -70,11 +67,7 @@ pub(crate) struct Names {
 
 impl Default for Names {
     fn default() -> Self {
-        let mut names = Self {
-            strings: Table::new(),
-            frames: Table::new(),
-            stacks: Table::new(),
-        };
+        let mut names = Self { strings: Table::new(), frames: Table::new(), stacks: Table::new() };
         names.name("");
         names.stack(&[]);
         names

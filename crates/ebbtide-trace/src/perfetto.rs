@@ -19,14 +19,9 @@ impl Recording {
     /// Writes the history as Chrome trace JSON: a process for each device, with memory counters,
     /// a track for each stream, and a slice for each block while it is withheld.
     pub fn write_perfetto(&self, out: &mut dyn Write) -> io::Result<()> {
-        write!(
-            out,
-            r#"{{"otherData":{{"ebbtide_version":{VERSION}}},"traceEvents":["#
-        )?;
-        let first_times = self
-            .devices
-            .values()
-            .filter_map(|device| Some(device.events.first()?.time_us));
+        write!(out, r#"{{"otherData":{{"ebbtide_version":{VERSION}}},"traceEvents":["#)?;
+        let first_times =
+            self.devices.values().filter_map(|device| Some(device.events.first()?.time_us));
         let epoch = first_times.min().unwrap_or(0);
         let mut separator = "\n";
         for (&ordinal, device) in &self.devices {
@@ -58,10 +53,8 @@ impl<'a> Tracks<'a> {
             .iter()
             .filter_map(|collective| Some(collective.call.as_ref()?.stream));
         let on_streams = device.events.iter().filter(|event| is_on_stream(event));
-        let streams: BTreeSet<_> = on_streams
-            .map(|event| event.origin.stream)
-            .chain(of_collectives)
-            .collect();
+        let streams: BTreeSet<_> =
+            on_streams.map(|event| event.origin.stream).chain(of_collectives).collect();
         Self {
             recording,
             ledger: Ledger::new(device),
@@ -153,11 +146,8 @@ impl<'a> Tracks<'a> {
             if life.dropped == NEVER || life.ended <= life.dropped + 1 {
                 continue;
             }
-            let holder = self
-                .ledger
-                .holders
-                .get(&index)
-                .map(|holder| self.recording.holder_label(holder));
+            let holder =
+                self.ledger.holders.get(&index).map(|holder| self.recording.holder_label(holder));
             let args = json!({"size": Bytes(life.size).to_string(), "held_by": holder.as_deref().unwrap_or("another stream")});
             for (phase, moment) in [("b", life.dropped), ("e", life.ended)] {
                 let (id, time) = (json!({"local": format!("{index:#x}")}), self.time(moment));

@@ -28,11 +28,7 @@ impl Ranges {
             if event.action.adds_range() {
                 ranges.remove(event.address, event.size);
             } else if event.action.removes_range() {
-                ranges.insert(
-                    event.address,
-                    event.size,
-                    event.action != Action::SegmentFree,
-                );
+                ranges.insert(event.address, event.size, event.action != Action::SegmentFree);
             }
         }
         ranges
@@ -40,11 +36,7 @@ impl Ranges {
 
     pub fn apply(&mut self, event: &Event) {
         if event.action.adds_range() {
-            self.insert(
-                event.address,
-                event.size,
-                event.action != Action::SegmentAllocate,
-            );
+            self.insert(event.address, event.size, event.action != Action::SegmentAllocate);
         } else if event.action.removes_range() {
             self.remove(event.address, event.size);
         }
@@ -60,13 +52,7 @@ impl Ranges {
 
     fn insert(&mut self, start: u64, size: u64, paged: bool) {
         self.remove(start, size);
-        self.put(
-            start,
-            Range {
-                end: start.saturating_add(size),
-                paged,
-            },
-        );
+        self.put(start, Range { end: start.saturating_add(size), paged });
     }
 
     fn remove(&mut self, start: u64, size: u64) {
@@ -77,13 +63,7 @@ impl Ranges {
         {
             self.by_start.remove(&from);
             self.bytes -= range.end - from;
-            self.put(
-                from,
-                Range {
-                    end: start,
-                    ..range
-                },
-            );
+            self.put(from, Range { end: start, ..range });
             self.put(end, range);
         }
     }

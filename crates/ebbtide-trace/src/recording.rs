@@ -137,38 +137,25 @@ pub(crate) struct CollectiveCall {
 impl Recording {
     /// The allocator that the snapshot came from.
     pub(crate) fn producer(&self) -> &'static str {
-        if self.ebbtide.is_some() {
-            "ebbtide"
-        } else {
-            "PyTorch"
-        }
+        if self.ebbtide.is_some() { "ebbtide" } else { "PyTorch" }
     }
 
     /// The device asked for, or else the one with the longest history, then the most memory.
     pub(crate) fn device(&self, wanted: Option<u32>) -> Result<(u32, &Device)> {
-        static IDLE: Device = Device {
-            segments: Vec::new(),
-            events: Vec::new(),
-            collectives: Vec::new(),
-        };
+        static IDLE: Device =
+            Device { segments: Vec::new(), events: Vec::new(), collectives: Vec::new() };
         let Some(wanted) = wanted else {
             let reserved = |device: &Device| device.segments.iter().map(|s| s.size).sum::<u64>();
-            let busiest = self
-                .devices
-                .iter()
-                .rev()
-                .max_by_key(|(_, d)| (d.events.len(), reserved(d)));
+            let busiest =
+                self.devices.iter().rev().max_by_key(|(_, d)| (d.events.len(), reserved(d)));
             return Ok(busiest.map_or((0, &IDLE), |(&ordinal, device)| (ordinal, device)));
         };
-        self.devices
-            .get(&wanted)
-            .map(|device| (wanted, device))
-            .ok_or_else(|| {
-                let present: Vec<_> = self.devices.keys().collect();
-                Error::NoDevice(format!(
-                    "the snapshot has nothing for device {wanted}; its devices are {present:?}"
-                ))
-            })
+        self.devices.get(&wanted).map(|device| (wanted, device)).ok_or_else(|| {
+            let present: Vec<_> = self.devices.keys().collect();
+            Error::NoDevice(format!(
+                "the snapshot has nothing for device {wanted}; its devices are {present:?}"
+            ))
+        })
     }
 
     /// "all-reduce #3 on stream 2 (nccl)", or the stream alone.
@@ -181,11 +168,7 @@ impl Recording {
     }
 
     pub(crate) fn stream_label(&self, stream: u64) -> String {
-        match self
-            .ebbtide
-            .as_ref()
-            .and_then(|ours| ours.stream_names.get(&stream))
-        {
+        match self.ebbtide.as_ref().and_then(|ours| ours.stream_names.get(&stream)) {
             Some(&name) if !name.is_empty() => format!("stream {stream} ({})", &self.names[name]),
             _ => format!("stream {stream}"),
         }

@@ -124,7 +124,8 @@ impl Player {
             match op {
                 Op::Allocate { slot, bytes, stream } => {
                     let stream = &self.streams[stream as usize % MOST_STREAMS];
-                    self.blocks[slot as usize] = Some(stream.alloc(bytes as usize).map_err(Error::Replay)?);
+                    self.blocks[slot as usize] =
+                        Some(stream.alloc(bytes as usize).map_err(Error::Replay)?);
                 }
                 Op::Free { slot } => self.blocks[slot as usize] = None,
             }

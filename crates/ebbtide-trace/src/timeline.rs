@@ -23,17 +23,14 @@ pub struct Sample {
 
 impl Sample {
     pub(crate) fn reserved_bytes(&self) -> u64 {
-        self.live_bytes
-            .saturating_add(self.pending_bytes)
-            .saturating_add(self.cached_bytes)
+        self.live_bytes.saturating_add(self.pending_bytes).saturating_add(self.cached_bytes)
     }
 }
 
 impl Recording {
     /// The busiest device's memory over its history, in at most 600 samples that keep the peaks.
     pub fn timeline(&self) -> Vec<Sample> {
-        self.device(None)
-            .map_or(Vec::new(), |(_, device)| of_ledger(&Ledger::new(device)))
+        self.device(None).map_or(Vec::new(), |(_, device)| of_ledger(&Ledger::new(device)))
     }
 }
 
@@ -51,10 +48,7 @@ pub(crate) fn thin(levels: impl Iterator<Item = Level>, end: u32) -> Vec<Sample>
     let stride = stride(end);
     let mut kept: Vec<Level> = Vec::new();
     for level in levels {
-        match kept
-            .last_mut()
-            .filter(|last| last.moment / stride == level.moment / stride)
-        {
+        match kept.last_mut().filter(|last| last.moment / stride == level.moment / stride) {
             Some(last) => {
                 let reserved = last.reserved.max(level.reserved);
                 if level.occupied() > last.occupied() {

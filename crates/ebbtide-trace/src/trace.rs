@@ -85,11 +85,7 @@ pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> (Trace, Vec<u32>) {
     }
     steps.sort_unstable();
 
-    let mut trace = Trace {
-        device,
-        ops: Vec::with_capacity(steps.len()),
-        ..Trace::default()
-    };
+    let mut trace = Trace { device, ops: Vec::with_capacity(steps.len()), ..Trace::default() };
     let mut slot_of = vec![0; ledger.lives.len()];
     let (mut empty_slots, mut streams, mut live) = (Vec::new(), HashMap::default(), 0);
     for &(moment, allocates, index) in &steps {
@@ -99,11 +95,7 @@ pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> (Trace, Vec<u32>) {
             trace.slots = trace.slots.max(*slot as usize + 1);
             let next_stream = streams.len() as u32;
             let stream = *streams.entry(life.origin.stream).or_insert(next_stream);
-            trace.ops.push(Op::Allocate {
-                slot: *slot,
-                bytes: life.size,
-                stream,
-            });
+            trace.ops.push(Op::Allocate { slot: *slot, bytes: life.size, stream });
             trace.allocations += 1;
             trace.older_blocks += u64::from(moment == 0);
             live += life.size;
@@ -115,13 +107,7 @@ pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> (Trace, Vec<u32>) {
         }
     }
     trace.streams = streams.len();
-    trace.recorded_peak_reserved_bytes = ledger
-        .levels()
-        .map(|(level, _)| level.reserved)
-        .max()
-        .unwrap_or(0);
-    (
-        trace,
-        steps.into_iter().map(|(moment, ..)| moment).collect(),
-    )
+    trace.recorded_peak_reserved_bytes =
+        ledger.levels().map(|(level, _)| level.reserved).max().unwrap_or(0);
+    (trace, steps.into_iter().map(|(moment, ..)| moment).collect())
 }

@@ -56,10 +56,7 @@ mod tests {
     #[test]
     fn numbers_read_well_at_every_magnitude() {
         let bytes = [0, 1023, 1536, 24_576_000, 256 << 20, u64::MAX].map(|n| Bytes(n).to_string());
-        assert_eq!(
-            bytes,
-            ["0 B", "1023 B", "1.50 KiB", "23.4 MiB", "256 MiB", "16 EiB"]
-        );
+        assert_eq!(bytes, ["0 B", "1023 B", "1.50 KiB", "23.4 MiB", "256 MiB", "16 EiB"]);
         let counts = [0, 999, 1000, 123_456, 1_234_567].map(|n| Count(n).to_string());
         assert_eq!(counts, ["0", "999", "1,000", "123,456", "1,234,567"]);
     }

@@ -17,7 +17,9 @@ pub(super) struct Case<'a> {
     pub ledger: Ledger<'a>,
     pub peak_in_use: u64,
     pub peak_occupied: u64,
-    /// The fullest of the moments with the most reserved.
+    pub peak_reserved: u64,
+    /// Where bytes reserved and bytes occupied are together greatest. The first alone would pick
+    /// some idle moment after the cache has grown, and the second alone would miss that growth.
     pub peak: Level,
     /// Read at allocations, since only those are hurt by it.
     pub most_withheld: Level,
@@ -27,13 +29,14 @@ pub(super) struct Case<'a> {
 
 impl<'a> Case<'a> {
     pub fn new(recording: &'a Recording, ordinal: u32, ledger: Ledger<'a>) -> Self {
-        let (mut peak_in_use, mut peak_occupied) = (0, 0);
+        let (mut peak_in_use, mut peak_occupied, mut peak_reserved) = (0, 0, 0);
         let (mut peak, mut last, mut most_withheld) =
             (Level::default(), Level::default(), None::<Level>);
         for (level, event) in ledger.levels() {
             peak_in_use = level.in_use.max(peak_in_use);
             peak_occupied = level.occupied().max(peak_occupied);
-            if (level.reserved, level.occupied()) > (peak.reserved, peak.occupied()) {
+            peak_reserved = level.reserved.max(peak_reserved);
+            if level.reserved + level.occupied() > peak.reserved + peak.occupied() {
                 peak = level;
             }
             if event.is_some_and(|event| event.action == Action::Allocate)
@@ -43,14 +46,9 @@ impl<'a> Case<'a> {
             }
             last = level;
         }
-        let private = ledger
-            .device
-            .segments
-            .iter()
-            .filter(|segment| segment.pool != (0, 0));
-        let mut private_ranges: Vec<_> = private
-            .map(|s| (s.address, s.address.saturating_add(s.size)))
-            .collect();
+        let private = ledger.device.segments.iter().filter(|segment| segment.pool != (0, 0));
+        let mut private_ranges: Vec<_> =
+            private.map(|s| (s.address, s.address.saturating_add(s.size))).collect();
         private_ranges.sort_unstable();
         let most_withheld = most_withheld.unwrap_or(last);
         Self {
@@ -59,6 +57,7 @@ impl<'a> Case<'a> {
             ledger,
             peak_in_use,
             peak_occupied,
+            peak_reserved,
             peak,
             most_withheld,
             private_ranges,
@@ -70,22 +69,15 @@ impl<'a> Case<'a> {
     }
 
     pub fn in_private_pool(&self, address: u64) -> bool {
-        let after = self
-            .private_ranges
-            .partition_point(|&(start, _)| start <= address);
-        self.private_ranges[..after]
-            .last()
-            .is_some_and(|&(_, end)| address < end)
+        let after = self.private_ranges.partition_point(|&(start, _)| start <= address);
+        self.private_ranges[..after].last().is_some_and(|&(_, end)| address < end)
     }
 
     /// Whether `bytes` is worth a finding: `one_in` parts of the working set, or `plenty` outright.
     pub fn significance(&self, one_in: u64, plenty: u64) -> impl Fn(u64) -> bool + use<> {
         // Weights that predate the history would dwarf everything that happens in it.
-        let lasting = self
-            .ledger
-            .lives
-            .iter()
-            .filter(|life| life.born == 0 && life.dropped == NEVER);
+        let lasting =
+            self.ledger.lives.iter().filter(|life| life.born == 0 && life.dropped == NEVER);
         let working_set = match self.peak_in_use - lasting.map(|life| life.size).sum::<u64>() {
             0 => self.peak_in_use,
             changing => changing,
@@ -143,9 +135,6 @@ pub(super) fn heaviest_site(
 ) -> (Origin, Site, u64) {
     let (site, bytes) =
         heaviest(sized.clone().map(|(origin, size)| (sites.of(origin), size))).unwrap_or_default();
-    let origin = sized
-        .find(|&(origin, _)| sites.of(origin) == site)
-        .unwrap_or_default()
-        .0;
+    let origin = sized.find(|&(origin, _)| sites.of(origin) == site).unwrap_or_default().0;
     (origin, site, bytes)
 }

@@ -17,21 +17,14 @@ pub(super) fn fragmentation(
     sites: &mut Sites<'_>,
     split: &Split,
 ) -> Option<Finding> {
-    let private = case
-        .ledger
-        .device
-        .segments
-        .iter()
-        .filter(|segment| segment.pool != (0, 0));
+    let private = case.ledger.device.segments.iter().filter(|segment| segment.pool != (0, 0));
     let private_free: u64 = private
         .map(|segment| {
-            segment
-                .size
-                .saturating_sub(segment.blocks.iter().map(|block| block.size).sum())
+            segment.size.saturating_sub(segment.blocks.iter().map(|block| block.size).sum())
         })
         .sum();
     // A graph's pool looks idle between replays, but the graph needs it.
-    let waste = (case.peak.reserved - case.peak_occupied).saturating_sub(private_free);
+    let waste = (case.peak_reserved - case.peak_occupied).saturating_sub(private_free);
     if waste < LEAST_WASTE || 2 * waste < case.peak_occupied {
         return None;
     }
@@ -65,17 +58,13 @@ pub(super) fn fragmentation(
     let origin = if grew_by_misfits {
         heaviest_site(sites, misfits.iter().copied()).0
     } else {
-        let pinning = case
-            .ledger
-            .lives
-            .iter()
-            .filter(|life| life.occupies_at(case.peak.moment));
+        let pinning = case.ledger.lives.iter().filter(|life| life.occupies_at(case.peak.moment));
         heaviest_site(sites, pinning.map(|life| (life.origin, 1))).0
     };
     let mut finding = case.finding(sites, FindingKind::Fragmentation, waste, origin);
     finding.summary = format!(
         "{} was reserved for at most {} of blocks, because the free memory was in pieces that did not fit.",
-        Bytes(case.peak.reserved),
+        Bytes(case.peak_reserved),
         Bytes(case.peak_occupied),
     );
     if grew_by_misfits {
@@ -97,16 +86,10 @@ pub(super) fn fragmentation(
 pub(super) fn fragmentation_cure(case: &Case<'_>) -> &'static str {
     if case.is_ours() {
         "A page moves only when all of it is free. Keep long-lived small buffers in a pool of their own, or lower `page_size`."
-    } else if case
-        .ledger
-        .device
-        .segments
-        .iter()
-        .any(|segment| segment.paged)
-    {
+    } else if case.ledger.device.segments.iter().any(|segment| segment.paged) {
         "Expandable segments are already on. Pad sizes to a few fixed ones, make long-lived tensors first, and allocate from fewer streams, since each has its own cache."
     } else {
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad sizes to a few fixed ones. `ebbtide replay` shows what ebbtide would reserve for this job."
+        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or pad sizes to a few fixed ones. `ebbtide replay` shows what ebbtide would reserve for this job."
     }
 }
 
@@ -165,15 +148,12 @@ pub(super) fn churn(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     ));
     let (_, releaser, _) = heaviest_site(sites, releases.iter().copied());
     if releaser.is_known() {
-        finding.evidence.push(format!(
-            "Most of it was given back from {}.",
-            sites.label(releaser)
-        ));
+        finding.evidence.push(format!("Most of it was given back from {}.", sites.label(releaser)));
     }
     finding.cure = if case.is_ours() {
         "Take `trim` out of the loop, lengthen `idle_release`, or `reserve` the working set."
     } else {
-        "Take `empty_cache()` out of the loop. If there is none, PyTorch is emptying its cache because the device is nearly full: use less memory, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        "Take `empty_cache()` out of the loop. If there is none, PyTorch is emptying its cache because the device is nearly full: use less memory, or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
     }
     .into();
     Some(finding)

@@ -14,7 +14,7 @@ use super::case::Case;
 use super::sites::{Setup, Site, Sites};
 use super::{Finding, FindingKind};
 use crate::ledger::{Life, Moment, NEVER};
-use crate::units::{Bytes, Count, counted};
+use crate::units::{Bytes, Count};
 
 /// Fewer repetitions than this are no trend.
 const REPEATS: usize = 4;
@@ -50,10 +50,7 @@ impl Clock {
     /// The fewest blocks alive at any time from `from` to `to`.
     fn floor(&self, from: Moment, to: Moment) -> usize {
         let drops = &self.drops[self.dropped_by(from)..self.dropped_by(to)];
-        drops
-            .iter()
-            .map(|&moment| self.alive_at(moment))
-            .fold(self.alive_at(from), usize::min)
+        drops.iter().map(|&moment| self.alive_at(moment)).fold(self.alive_at(from), usize::min)
     }
 
     /// The most blocks alive at any time up to `to`.
@@ -76,11 +73,8 @@ struct Suspect<'a> {
 
 impl<'a> Suspect<'a> {
     fn new(site: Site, all: Vec<&'a Life>) -> Self {
-        let kept = all
-            .iter()
-            .copied()
-            .filter(|life| life.born > 0 && life.dropped == NEVER)
-            .collect();
+        let kept =
+            all.iter().copied().filter(|life| life.born > 0 && life.dropped == NEVER).collect();
         Self { site, all, kept }
     }
 
@@ -91,38 +85,81 @@ impl<'a> Suspect<'a> {
     }
 
     fn is_leaking(&self, case: &Case<'_>, sites: &mut Sites<'_>, run: &Clock) -> bool {
-        let (count, own) = (self.kept.len(), Clock::new(self.all.iter().copied()));
-        let (first, last) = (
-            run.born_by(self.kept[0].born),
-            run.born_by(self.kept[count - 1].born),
-        );
-        let span = last - first;
-        let spans_the_run = 2 * span >= run.births.len() - run.born_by(0);
+        let own = Clock::new(self.all.iter().copied());
+        let times: Vec<_> = self.kept.iter().map(|life| run.born_by(life.born)).collect();
+        let span = times[times.len() - 1] - times[0];
         let separate =
             |pair: &&[&Life]| run.dropped_by(pair[0].born) < run.dropped_by(pair[1].born);
-        let amid_other_work = 1 + self.kept.windows(2).filter(separate).count() >= REPEATS;
+        let pattern = Pattern {
+            spans_the_run: 2 * span >= run.births.len() - run.born_by(0),
+            amid_other_work: 1 + self.kept.windows(2).filter(separate).count() >= REPEATS,
+            own,
+            times,
+            span,
+        };
+        self.grew_throughout(run, &pattern) || self.is_still_growing(case, sites, run, &pattern)
+    }
 
-        let quarter = |n: usize| run.births[first - 1 + span * n / 4];
-        let floors = [0, 1, 2, 3].map(|n| own.floor(quarter(n), quarter(n + 1)));
+    /// Step after step left blocks behind, so that even the site's low points rose.
+    fn grew_throughout(&self, run: &Clock, pattern: &Pattern) -> bool {
+        let (count, first) = (self.kept.len(), pattern.times[0]);
+        let quarter = |n: usize| run.births[first - 1 + pattern.span * n / 4];
+        let floors = [0, 1, 2, 3].map(|n| pattern.own.floor(quarter(n), quarter(n + 1)));
         let floor_rises =
             floors.windows(2).all(|pair| pair[1] >= pair[0] + count / 8) && floors[3] > floors[1];
-        if spans_the_run && amid_other_work && floor_rises {
-            return true;
-        }
+        // Without a stack, weights, gradients and optimizer state look like one site with bursts.
+        let longest_pause =
+            pattern.times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        let steady = self.site.is_known()
+            || longest_pause <= (pattern.span / 8).max(2 * pattern.span / count);
+        pattern.spans_the_run && pattern.amid_other_work && floor_rises && steady
+    }
 
+    /// The history ends in the middle of a run of like blocks that the site never had before.
+    fn is_still_growing(
+        &self,
+        case: &Case<'_>,
+        sites: &mut Sites<'_>,
+        run: &Clock,
+        pattern: &Pattern,
+    ) -> bool {
+        let (count, middle) = (self.kept.len(), self.kept[(self.kept.len() - 1) / 2]);
         let collective = case.usual_collective(&self.kept).is_some();
-        let constructing = !amid_other_work && sites.setup(self.kept[0].origin) == Setup::Perhaps;
-        let usual_gap = span.div_ceil(count - 1);
-        let allowed_pause = (3 * usual_gap + 1).max(if collective { count / 2 } else { 0 });
-        let still_growing = run.births.len() - last <= allowed_pause;
-        let earlier_most = own.ceiling(self.kept[(count - 1) / 2].born);
-        let higher_than_ever = own.alive_at(NEVER - 1) >= earlier_most + count.div_ceil(3);
-        (count >= 2 * REPEATS || collective || amid_other_work)
-            && (self.site.is_known() || spans_the_run)
-            && !constructing
-            && still_growing
+        let mostly = |alike: &dyn Fn(&Life) -> bool| {
+            2 * self.kept.iter().filter(|life| alike(life)).count() > count
+        };
+        let one_size = mostly(&|life| life.size == middle.size);
+        let one_path =
+            self.site.is_known() && mostly(&|life| life.origin.stack == middle.origin.stack);
+        let repeats = if pattern.amid_other_work {
+            one_size || one_path
+        } else {
+            one_size && count >= 2 * REPEATS && sites.setup(middle.origin) == Setup::No
+        };
+
+        let usual_pause = pattern.span.div_ceil(count - 1);
+        let allowed_pause = (3 * usual_pause + 1).max(if collective { count / 2 } else { 0 });
+        let recent = run.births.len() - pattern.times[count - 1] <= allowed_pause;
+        let higher_than_ever =
+            pattern.own.alive_at(NEVER - 1) >= pattern.own.ceiling(middle.born) + count.div_ceil(3);
+        (collective || repeats)
+            && (self.site.is_known() || pattern.spans_the_run)
+            && recent
             && higher_than_ever
     }
+}
+
+/// When a suspect's kept blocks were made.
+struct Pattern {
+    /// All of the suspect's blocks, kept or not.
+    own: Clock,
+    /// For each kept block, the allocations up to it.
+    times: Vec<usize>,
+    /// The allocations from the first kept block to the last.
+    span: usize,
+    spans_the_run: bool,
+    /// Whether other blocks were freed in between, as in a loop and unlike in set-up.
+    amid_other_work: bool,
 }
 
 pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<Finding> {
@@ -156,29 +193,18 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<Finding> {
     }
     leaks.sort_by_key(|(bytes, suspect)| (Reverse(*bytes), suspect.kept[0].born));
     leaks.truncate(MOST_FINDINGS);
-    leaks
-        .iter()
-        .map(|(bytes, suspect)| describe(case, sites, suspect, *bytes))
-        .collect()
+    leaks.iter().map(|(bytes, suspect)| describe(case, sites, suspect, *bytes)).collect()
 }
 
 fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes: u64) -> Finding {
     let (first, last) = (suspect.kept[0], suspect.kept[suspect.kept.len() - 1]);
     let mut finding = case.finding(sites, FindingKind::Leak, bytes, last.origin);
     let held = suspect.held();
-    let freed = suspect
-        .all
-        .iter()
-        .filter(|life| life.dropped != NEVER)
-        .count();
+    let freed = suspect.all.iter().filter(|life| life.dropped != NEVER).count();
     finding.evidence.push(format!(
-        "{} are still in use, and {} freed.",
+        "{} are still in use, out of {} allocated.",
         super::describe_blocks(&held),
-        if freed == 0 {
-            "none was".into()
-        } else {
-            format!("{} got", counted(freed, "other"))
-        },
+        Count((held.len() + freed) as u64),
     ));
     finding.evidence.push(format!(
         "They piled up from event {} to event {} of {}.",
@@ -187,13 +213,9 @@ fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes
         Count(case.ledger.end().into()),
     ));
     if let Some((operation, count)) = case.usual_collective(&suspect.kept) {
-        finding.summary = format!(
-            "{} of {operation} buffers piled up and was never freed.",
-            Bytes(bytes)
-        );
-        finding
-            .evidence
-            .push(super::describe_collective(case, operation, count));
+        finding.summary =
+            format!("{} of {operation} buffers piled up and was never freed.", Bytes(bytes));
+        finding.evidence.push(super::describe_collective(case, operation, count));
         finding.collective = Some(operation.into());
         finding.cure = if case.is_ours() {
             format!(
@@ -206,7 +228,7 @@ fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes
         };
     } else {
         finding.summary = format!("{} piled up at one site and was never freed.", Bytes(bytes));
-        finding.cure = "Find what keeps these blocks: a list or cache that only grows, or a stored result that keeps its autograd graph. If they are a cache still filling or the activations of a first step, record a few more steps to tell.".into();
+        finding.cure = "Find what keeps these blocks: a list or cache that only grows, or a stored result that refers to them, as an autograd graph does. If they are a cache still filling or the activations of a first step, record a few more steps to tell.".into();
     }
     finding
 }

@@ -72,7 +72,7 @@ pub struct DeviceUsage {
     pub peak_withheld_bytes: u64,
     /// The most bytes reserved.
     pub peak_reserved_bytes: u64,
-    /// What those reserved bytes were, at their fullest.
+    /// What was reserved at the peak: when bytes reserved and bytes in blocks were together greatest.
     pub peak: Split,
     /// Up to 25 sites, by their bytes at that moment.
     pub sites: Vec<SiteUsage>,
@@ -84,10 +84,8 @@ impl Recording {
     /// Splits each device's peak, ranks its call sites, and looks for what is wrong.
     pub fn inspect(&self) -> Inspection {
         let mut sites = Sites::new(&self.names);
-        let page_bytes = self
-            .ebbtide
-            .as_ref()
-            .map_or(split::PYTORCH_PAGE_BYTES, |ours| ours.page_bytes);
+        let page_bytes =
+            self.ebbtide.as_ref().map_or(split::PYTORCH_PAGE_BYTES, |ours| ours.page_bytes);
         let (mut findings, mut devices) = (Vec::new(), Vec::new());
         for (&ordinal, device) in &self.devices {
             let case = Case::new(self, ordinal, Ledger::new(device));
@@ -100,19 +98,21 @@ impl Recording {
             devices.push(DeviceUsage {
                 device: ordinal,
                 events: case.ledger.end().into(),
-                older_blocks: case
-                    .ledger
-                    .lives
-                    .iter()
-                    .filter(|life| life.born == 0)
-                    .count() as u64,
+                older_blocks: case.ledger.lives.iter().filter(|life| life.born == 0).count() as u64,
                 peak_live_bytes: case.peak_in_use,
                 peak_withheld_bytes: case.most_withheld.withheld,
-                peak_reserved_bytes: case.peak.reserved,
+                peak_reserved_bytes: case.peak_reserved,
                 peak,
                 sites: usage::rank(&case, &mut sites),
                 timeline: timeline::of_ledger(&case.ledger),
             });
+        }
+        for finding in findings.iter_mut().filter(|finding| finding.site == sites::UNKNOWN) {
+            if self.ebbtide.is_none() {
+                finding
+                    .evidence
+                    .push("No Python stack was recorded for this, so the line is unknown.".into());
+            }
         }
         let most = |bytes: fn(&DeviceUsage) -> u64| devices.iter().map(bytes).max().unwrap_or(0);
         Inspection {
@@ -129,10 +129,7 @@ impl Recording {
 
     /// As [`Self::inspect`], and also says which sites grew since `earlier`.
     pub fn inspect_since(&self, earlier: &Recording) -> Inspection {
-        Inspection {
-            growth: Some(Growth::between(earlier, self)),
-            ..self.inspect()
-        }
+        Inspection { growth: Some(Growth::between(earlier, self)), ..self.inspect() }
     }
 }
 
@@ -140,16 +137,8 @@ impl Recording {
 fn describe_blocks(lives: &[&Life]) -> String {
     let sizes = || lives.iter().map(|life| life.size);
     let (least, most) = (sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
-    let up_to = if least < most {
-        format!(" to {}", Bytes(most))
-    } else {
-        String::new()
-    };
-    format!(
-        "{} of {}{up_to}",
-        counted(lives.len(), "block"),
-        Bytes(least)
-    )
+    let up_to = if least < most { format!(" to {}", Bytes(most)) } else { String::new() };
+    format!("{} of {}{up_to}", counted(lives.len(), "block"), Bytes(least))
 }
 
 fn describe_collective(case: &Case<'_>, operation: &str, blocks: usize) -> String {

@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use crate::names::{Frame, Name, Names, Stack};
 use crate::recording::Origin;
 
+pub(super) const UNKNOWN: &str = "(no stack)";
 /// The most frames that a finding shows.
 const MOST_FRAMES: usize = 24;
 
@@ -49,18 +50,11 @@ pub(super) struct Sites<'a> {
 
 impl<'a> Sites<'a> {
     pub fn new(names: &'a Names) -> Self {
-        Self {
-            names,
-            stacks: HashMap::default(),
-            frames: HashMap::default(),
-        }
+        Self { names, stacks: HashMap::default(), frames: HashMap::default() }
     }
 
     pub fn of(&mut self, origin: Origin) -> Site {
-        Site {
-            frame: self.judge(origin.stack).0,
-            tag: origin.tag,
-        }
+        Site { frame: self.judge(origin.stack).0, tag: origin.tag }
     }
 
     pub fn setup(&mut self, origin: Origin) -> Setup {
@@ -71,28 +65,22 @@ impl<'a> Sites<'a> {
         let names = self.names;
         *self.stacks.entry(stack).or_insert_with(|| {
             let mut most_setup = Setup::No;
-            let best = names[stack]
-                .iter()
-                .map(|&id| names[id])
-                .min_by_key(|&frame| {
-                    let (function, file) = (&names[frame.function], &names[frame.file]);
-                    let judged = *self
-                        .frames
-                        .entry(frame)
-                        .or_insert_with(|| (layer(function, file), setup(function)));
-                    most_setup = most_setup.max(judged.1);
-                    judged.0
-                });
+            let best = names[stack].iter().map(|&id| names[id]).min_by_key(|&frame| {
+                let (function, file) = (&names[frame.function], &names[frame.file]);
+                let judged = *self
+                    .frames
+                    .entry(frame)
+                    .or_insert_with(|| (layer(function, file), setup(function)));
+                most_setup = most_setup.max(judged.1);
+                judged.0
+            });
             (best, most_setup)
         })
     }
 
     pub fn label(&self, site: Site) -> String {
-        match (
-            site.frame.map(|frame| self.frame_label(frame)),
-            &self.names[site.tag],
-        ) {
-            (None, "") => "(no stack)".into(),
+        match (site.frame.map(|frame| self.frame_label(frame)), &self.names[site.tag]) {
+            (None, "") => UNKNOWN.into(),
             (None, tag) => tag.into(),
             (Some(frame), "") => frame,
             (Some(frame), tag) => format!("{tag}: {frame}"),
@@ -124,21 +112,12 @@ fn layer(function: &str, file: &str) -> Layer {
     const NATIVE: [&str; 8] = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".S", ".so"];
     const RUST_RUNTIME: [&str; 5] = ["std::", "core::", "alloc::", "ebbtide::", "ebbtide_core::"];
     const FRAMEWORKS: [&str; 4] = ["torch", "torchvision", "functorch", "triton"];
-    const INSTALLED: [&str; 4] = [
-        "site-packages/",
-        "dist-packages/",
-        ".cargo/registry/",
-        ".cargo/git/",
-    ];
+    const INSTALLED: [&str; 4] =
+        ["site-packages/", "dist-packages/", ".cargo/registry/", ".cargo/git/"];
 
     let file = file.replace('\\', "/");
-    let installed = INSTALLED
-        .iter()
-        .find_map(|folder| Some(file.rsplit_once(folder)?.1));
-    let package = installed
-        .unwrap_or(&file)
-        .split_once('/')
-        .map_or("", |(package, _)| package);
+    let installed = INSTALLED.iter().find_map(|folder| Some(file.rsplit_once(folder)?.1));
+    let package = installed.unwrap_or(&file).split_once('/').map_or("", |(package, _)| package);
     let path = function.trim_start_matches('<');
     let launcher = file == "<string>"
         || (file.contains("/bin/") && !file.ends_with(".py") && !file.ends_with(".rs"));
@@ -198,20 +177,14 @@ mod tests {
         let mut names = Names::default();
         let frames: Vec<_> = (frames.iter())
             .map(|(function, file)| {
-                let frame = Frame {
-                    function: names.name(function),
-                    file: names.name(file),
-                    line: 1,
-                };
+                let frame =
+                    Frame { function: names.name(function), file: names.name(file), line: 1 };
                 names.frame(frame)
             })
             .collect();
         let stack = names.stack(&frames);
         let mut sites = Sites::new(&names);
-        let site = sites.of(Origin {
-            stack,
-            ..Origin::default()
-        });
+        let site = sites.of(Origin { stack, ..Origin::default() });
         sites.label(site)
     }
 

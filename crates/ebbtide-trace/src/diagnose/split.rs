@@ -25,34 +25,21 @@ pub struct Split {
 impl Split {
     pub(super) fn at(ledger: &Ledger<'_>, level: Level, page_bytes: u64) -> Self {
         let mut ranges = Ranges::at_start(ledger.device);
-        ledger.device.events[..level.moment as usize]
-            .iter()
-            .for_each(|event| ranges.apply(event));
-        let occupying = ledger
-            .lives
-            .iter()
-            .filter(|life| life.occupies_at(level.moment));
-        let mut blocks: Vec<_> = occupying
-            .map(|life| (life.address, life.address.saturating_add(life.size)))
-            .collect();
+        ledger.device.events[..level.moment as usize].iter().for_each(|event| ranges.apply(event));
+        let occupying = ledger.lives.iter().filter(|life| life.occupies_at(level.moment));
+        let mut blocks: Vec<_> =
+            occupying.map(|life| (life.address, life.address.saturating_add(life.size))).collect();
         blocks.sort_unstable();
 
         let mut blocks = blocks.into_iter().peekable();
         let (mut cached, mut covered_to) = (0, 0);
         for (start, range) in joined(&ranges) {
             let length = range.end - start;
-            let unit = if range.paged {
-                page_bytes.clamp(1, length)
-            } else {
-                length
-            };
+            let unit = if range.paged { page_bytes.clamp(1, length) } else { length };
             let mut gap = |from: u64, to: u64| {
                 let from = (from.clamp(start, range.end) - start).div_ceil(unit) * unit;
-                let to = if to >= range.end {
-                    length
-                } else {
-                    to.saturating_sub(start) / unit * unit
-                };
+                let to =
+                    if to >= range.end { length } else { to.saturating_sub(start) / unit * unit };
                 cached += to.saturating_sub(from);
             };
             while let Some((from, to)) = blocks.next_if(|&(from, _)| from < range.end) {
@@ -68,6 +55,11 @@ impl Split {
             fragmented_bytes: level.free() - cached_bytes,
             cached_bytes,
         }
+    }
+
+    /// The four parts together.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.parts().iter().map(|&(_, _, bytes)| bytes).sum()
     }
 
     /// Each part's name, its colour in charts, and its bytes.

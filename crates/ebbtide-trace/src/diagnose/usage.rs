@@ -46,12 +46,7 @@ pub(super) fn rank(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<SiteUsage> {
     let mut ranked: Vec<_> = by_site.into_iter().collect();
     ranked.sort_by_key(|(site, usage)| (Reverse((usage.bytes_at_peak, usage.bytes_at_end)), *site));
     let ranked = ranked.into_iter().take(MOST_SITES);
-    ranked
-        .map(|(site, usage)| SiteUsage {
-            site: sites.label(site),
-            ..usage
-        })
-        .collect()
+    ranked.map(|(site, usage)| SiteUsage { site: sites.label(site), ..usage }).collect()
 }
 
 /// What changed between two snapshots, over all their devices. Withheld blocks count as held.
@@ -87,20 +82,16 @@ pub struct SiteGrowth {
 impl Growth {
     pub(super) fn between(before: &Recording, after: &Recording) -> Self {
         let (before, after) = (Holdings::of(before), Holdings::of(after));
-        let grown = after
-            .sites
-            .iter()
-            .filter_map(|(site, &(bytes, after_blocks))| {
-                let (bytes_before, before_blocks) =
-                    before.sites.get(site).copied().unwrap_or_default();
-                let bytes = bytes.saturating_sub(bytes_before);
-                (bytes > 0).then(|| SiteGrowth {
-                    site: site.clone(),
-                    bytes,
-                    before_blocks,
-                    after_blocks,
-                })
-            });
+        let grown = after.sites.iter().filter_map(|(site, &(bytes, after_blocks))| {
+            let (bytes_before, before_blocks) = before.sites.get(site).copied().unwrap_or_default();
+            let bytes = bytes.saturating_sub(bytes_before);
+            (bytes > 0).then(|| SiteGrowth {
+                site: site.clone(),
+                bytes,
+                before_blocks,
+                after_blocks,
+            })
+        });
         let mut sites: Vec<_> = grown.collect();
         sites.sort_by_key(|site| Reverse(site.bytes));
         sites.truncate(MOST_SITES);
@@ -126,16 +117,8 @@ impl Holdings {
     fn of(recording: &Recording) -> Self {
         let (mut holdings, mut sites) = (Self::default(), Sites::new(&recording.names));
         for device in recording.devices.values() {
-            holdings.reserved += device
-                .segments
-                .iter()
-                .map(|segment| segment.size)
-                .sum::<u64>();
-            for life in Ledger::new(device)
-                .lives
-                .iter()
-                .filter(|life| life.ended == NEVER)
-            {
+            holdings.reserved += device.segments.iter().map(|segment| segment.size).sum::<u64>();
+            for life in Ledger::new(device).lives.iter().filter(|life| life.ended == NEVER) {
                 let site = sites.of(life.origin);
                 let (bytes, blocks) = holdings.sites.entry(sites.label(site)).or_default();
                 *bytes += life.size;

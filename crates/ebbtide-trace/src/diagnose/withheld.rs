@@ -11,20 +11,11 @@ const PILE: u64 = 3;
 
 pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     let level = case.most_withheld;
-    let held = || {
-        case.ledger
-            .lives
-            .iter()
-            .enumerate()
-            .filter(|(_, life)| life.withheld_at(level.moment))
-    };
+    let held =
+        || case.ledger.lives.iter().enumerate().filter(|(_, life)| life.withheld_at(level.moment));
     let lives: Vec<&Life> = held().map(|(_, life)| life).collect();
     let largest = lives.iter().map(|life| life.size).max()?;
-    let budget = case
-        .recording
-        .ebbtide
-        .as_ref()
-        .and_then(|ours| ours.pending_budget);
+    let budget = case.recording.ebbtide.as_ref().and_then(|ours| ours.pending_budget);
     let within_budget =
         budget.is_some_and(|budget| level.withheld <= budget.saturating_add(largest));
     let added_to_peak = case.peak_occupied - case.peak_in_use;
@@ -36,11 +27,8 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     }
 
     let (origin, site, _) = heaviest_site(sites, lives.iter().map(|life| (life.origin, life.size)));
-    let own: Vec<&Life> = lives
-        .iter()
-        .copied()
-        .filter(|life| sites.of(life.origin) == site)
-        .collect();
+    let own: Vec<&Life> =
+        lives.iter().copied().filter(|life| sites.of(life.origin) == site).collect();
     let mut finding = case.finding(sites, FindingKind::WithheldFrees, level.withheld, origin);
     let collective = case.usual_collective(&own);
     let holders = held()
@@ -56,9 +44,12 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
         Bytes(level.withheld)
     );
     finding.evidence.push(format!(
-        "{} waited at once, {} from this site.",
-        counted(lives.len(), "freed block"),
+        "{} from this site waited at once{}.",
         super::describe_blocks(&own),
+        match lives.len() - own.len() {
+            0 => String::new(),
+            others => format!(", with {}", counted(others, "other")),
+        },
     ));
     finding.evidence.push(format!(
         "The program never used more than {}, but with these blocks the peak was {}.",
@@ -67,9 +58,7 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     ));
     if let Some((operation, count)) = collective {
         finding.collective = Some(operation.into());
-        finding
-            .evidence
-            .push(super::describe_collective(case, operation, count));
+        finding.evidence.push(super::describe_collective(case, operation, count));
     }
     finding.cure = match (case.is_ours(), budget) {
         (false, _) => "With `record_stream`, a block stays unusable until the host sees the other stream finish, and the host runs far ahead. Make the allocating stream wait for the other one before the tensor is dropped, and remove `record_stream`.",

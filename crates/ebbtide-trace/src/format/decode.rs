@@ -25,11 +25,7 @@ pub(super) fn decode(document: &Document, root: Value, limits: Limits) -> Result
         total_bytes: 0,
     };
     let ebbtide = decoder.root(root)?;
-    Ok(Recording {
-        devices: decoder.devices,
-        names: decoder.reader.names,
-        ebbtide,
-    })
+    Ok(Recording { devices: decoder.devices, names: decoder.reader.names, ebbtide })
 }
 
 /// Says where in the file an invalid field is.
@@ -53,19 +49,11 @@ impl Decoder<'_> {
         let document = self.reader.document;
         // `torch.cuda.memory_snapshot()` returns the segments alone.
         if let Some(segments @ [first, ..]) = document.list(root)
-            && self
-                .reader
-                .fields(*first, ["total_size"])
-                .is_ok_and(|[size]| !size.is_absent())
+            && self.reader.fields(*first, ["total_size"]).is_ok_and(|[size]| !size.is_absent())
         {
             return self.segments(segments).map(|()| None);
         }
-        let keys = [
-            "segments",
-            "device_traces",
-            "external_annotations",
-            "ebbtide",
-        ];
+        let keys = ["segments", "device_traces", "external_annotations", "ebbtide"];
         let [segments, traces, annotations, ours] = match document.dict(root) {
             Some(_) => self.reader.fields(root, keys)?,
             None => {
@@ -79,9 +67,7 @@ impl Decoder<'_> {
                 "the pickle has neither `segments` nor `device_traces`".into(),
             ));
         }
-        let ours = (!ours.is_absent())
-            .then(|| self.details(ours.value))
-            .transpose();
+        let ours = (!ours.is_absent()).then(|| self.details(ours.value)).transpose();
         let ours = ours.map_err(within(|| "ebbtide".into()))?;
         let segments = self.reader.list(segments)?;
         self.segments(segments)?;
@@ -94,9 +80,7 @@ impl Decoder<'_> {
             }
         }
         for device in self.devices.values_mut() {
-            device
-                .collectives
-                .sort_by_key(|collective| collective.position);
+            device.collectives.sort_by_key(|collective| collective.position);
         }
         Ok(ours)
     }
@@ -105,9 +89,7 @@ impl Decoder<'_> {
         self.records += records as u64;
         if self.records > self.limits.records {
             let limit = Count(self.limits.records);
-            return Err(Error::TooLarge(format!(
-                "over the limit of {limit} events and blocks"
-            )));
+            return Err(Error::TooLarge(format!("over the limit of {limit} events and blocks")));
         }
         Ok(())
     }
@@ -155,8 +137,7 @@ impl Decoder<'_> {
     fn segments(&mut self, segments: &[Value]) -> Result<()> {
         self.count(segments.len())?;
         for (at, &segment) in segments.iter().enumerate() {
-            self.segment(segment)
-                .map_err(within(|| format!("segments[{at}]")))?;
+            self.segment(segment).map_err(within(|| format!("segments[{at}]")))?;
         }
         Ok(())
     }
@@ -192,30 +173,17 @@ impl Decoder<'_> {
                 .block(block, next, &mut segment)
                 .map_err(within(|| format!("blocks[{at}]")))?;
         }
-        self.device(self.reader.optional(device).unwrap_or(0))?
-            .segments
-            .push(segment);
+        self.device(self.reader.optional(device).unwrap_or(0))?.segments.push(segment);
         Ok(())
     }
 
     /// Returns where the block ends, since older PyTorch gives blocks no address.
     fn block(&mut self, dict: Value, start: u64, segment: &mut Segment) -> Result<u64> {
-        let keys = [
-            "address",
-            "size",
-            "requested_size",
-            "state",
-            "frames",
-            "stream",
-            "tag",
-            "held_by",
-        ];
+        let keys =
+            ["address", "size", "requested_size", "state", "frames", "stream", "tag", "held_by"];
         let [address, size, requested, state, frames, stream, tag, holder] =
             self.reader.fields(dict, keys)?;
-        let (address, size) = (
-            self.reader.optional(address).unwrap_or(start),
-            self.size(size)?,
-        );
+        let (address, size) = (self.reader.optional(address).unwrap_or(start), self.size(size)?);
         let end = address.saturating_add(size);
         let pending = match self.reader.text(state) {
             b"inactive" => return Ok(end),
@@ -228,19 +196,10 @@ impl Decoder<'_> {
             stack: self.reader.stack(frames)?,
             tag: self.reader.name(tag),
         };
-        let requested = self
-            .reader
-            .optional(requested)
-            .map_or(size, |requested| requested.min(size));
+        let requested =
+            self.reader.optional(requested).map_or(size, |requested| requested.min(size));
         let holder = self.holder(holder)?;
-        segment.blocks.push(Block {
-            address,
-            size,
-            requested,
-            pending,
-            origin,
-            holder,
-        });
+        segment.blocks.push(Block { address, size, requested, pending, origin, holder });
         Ok(end)
     }
 
@@ -248,9 +207,8 @@ impl Decoder<'_> {
         if self.reader.document.dict(field.value).is_none() {
             return Ok(None);
         }
-        let [stream, collective, sequence] = self
-            .reader
-            .fields(field.value, ["stream", "collective", "sequence"])?;
+        let [stream, collective, sequence] =
+            self.reader.fields(field.value, ["stream", "collective", "sequence"])?;
         Ok(Some(Box::new(Holder {
             stream: self.reader.handle(stream.value),
             collective: self.reader.name(collective),
@@ -265,8 +223,7 @@ impl Decoder<'_> {
         let mut events = Vec::with_capacity(entries.len());
         for (at, &entry) in entries.iter().enumerate() {
             events.extend(
-                self.event(entry)
-                    .map_err(within(|| format!("device_traces[{ordinal}][{at}]")))?,
+                self.event(entry).map_err(within(|| format!("device_traces[{ordinal}][{at}]")))?,
             );
         }
         if !events.is_empty() {
@@ -288,18 +245,8 @@ impl Decoder<'_> {
             "held_by",
             "moved",
         ];
-        let [
-            action,
-            address,
-            size,
-            stream,
-            time,
-            frames,
-            device_free,
-            tag,
-            holder,
-            moved,
-        ] = self.reader.fields(dict, keys)?;
+        let [action, address, size, stream, time, frames, device_free, tag, holder, moved] =
+            self.reader.fields(dict, keys)?;
         let action = match self.reader.text(action) {
             b"alloc" => Action::Allocate,
             b"free_requested" => Action::FreeRequested,
@@ -315,10 +262,9 @@ impl Decoder<'_> {
             _ => return Ok(None),
         };
         let (address, size) = match action {
-            Action::OutOfMemory => (
-                self.reader.optional(device_free).unwrap_or(0),
-                self.reader.required(size)?,
-            ),
+            Action::OutOfMemory => {
+                (self.reader.optional(device_free).unwrap_or(0), self.reader.required(size)?)
+            }
             _ => (self.reader.required(address)?, self.size(size)?),
         };
         Ok(Some(Event {
@@ -340,41 +286,25 @@ impl Decoder<'_> {
         let keys = [
             "stage", "name", "device", "time_us", "position", "stream", "sequence", "addr", "size",
         ];
-        let [
-            stage,
-            name,
-            device,
-            time,
-            position,
-            stream,
-            sequence,
-            address,
-            size,
-        ] = self.reader.fields(dict, keys)?;
-        let (b"START", Some(operation)) = (
-            self.reader.text(stage),
-            self.reader.text(name).strip_prefix(b"nccl:"),
-        ) else {
+        let [stage, name, device, time, position, stream, sequence, address, size] =
+            self.reader.fields(dict, keys)?;
+        let (b"START", Some(operation)) =
+            (self.reader.text(stage), self.reader.text(name).strip_prefix(b"nccl:"))
+        else {
             return Ok(());
         };
         self.count(1)?;
         let reader = &mut self.reader;
-        let ordinal = reader
-            .optional(device)
-            .and_then(|ordinal| u32::try_from(ordinal).ok());
+        let ordinal = reader.optional(device).and_then(|ordinal| u32::try_from(ordinal).ok());
         let Some(device) = self.devices.get_mut(&ordinal.unwrap_or(0)) else {
             return Ok(());
         };
         let operation = String::from_utf8_lossy(&operation[..operation.len().min(64)]);
-        let operation = reader
-            .names
-            .name(operation.trim_start_matches('_').replace('_', "-"));
+        let operation = reader.names.name(operation.trim_start_matches('_').replace('_', "-"));
         let time_us = reader.optional(time).unwrap_or(0);
         let position = match reader.optional(position) {
             Some(position) => position.min(device.events.len() as u64) as usize,
-            None => device
-                .events
-                .partition_point(|event| event.time_us <= time_us),
+            None => device.events.partition_point(|event| event.time_us <= time_us),
         };
         let call = reader.optional(sequence).map(|sequence| CollectiveCall {
             stream: reader.handle(stream.value),
@@ -382,12 +312,7 @@ impl Decoder<'_> {
             address: reader.optional(address).unwrap_or(0),
             bytes: reader.optional(size).unwrap_or(0),
         });
-        device.collectives.push(Collective {
-            operation,
-            position,
-            time_us,
-            call,
-        });
+        device.collectives.push(Collective { operation, position, time_us, call });
         Ok(())
     }
 }

@@ -15,11 +15,7 @@ use crate::recording::{
 const SMALL_SEGMENT: u64 = 2 << 20;
 
 pub(super) fn encode(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
-    let mut encoder = Encoder {
-        recording,
-        frames: HashMap::default(),
-        stacks: HashMap::default(),
-    };
+    let mut encoder = Encoder { recording, frames: HashMap::default(), stacks: HashMap::default() };
     let devices = &recording.devices;
     let mut out = Writer::start(out)?;
     out.begin_dict()?;
@@ -27,19 +23,12 @@ pub(super) fn encode(recording: &Recording, out: &mut dyn Write) -> io::Result<(
     let segments = devices
         .iter()
         .flat_map(|(&ordinal, device)| device.segments.iter().map(move |s| (ordinal, s)));
-    out.list(segments, |out, (ordinal, segment)| {
-        encoder.segment(out, ordinal, segment)
-    })?;
+    out.list(segments, |out, (ordinal, segment)| encoder.segment(out, ordinal, segment))?;
     out.text("device_traces")?;
-    out.list(
-        0..=devices.keys().last().copied().unwrap_or(0),
-        |out, ordinal| {
-            let events = devices
-                .get(&ordinal)
-                .map_or(&[][..], |device| &device.events);
-            out.list(events, |out, event| encoder.event(out, event))
-        },
-    )?;
+    out.list(0..=devices.keys().last().copied().unwrap_or(0), |out, ordinal| {
+        let events = devices.get(&ordinal).map_or(&[][..], |device| &device.events);
+        out.list(events, |out, event| encoder.event(out, event))
+    })?;
     out.text("external_annotations")?;
     let collectives = devices
         .iter()
@@ -88,22 +77,12 @@ impl Encoder<'_> {
         out.integer_field("address", segment.address)?;
         out.integer_field("total_size", segment.size)?;
         out.integer_field("allocated_size", in_use().map(|block| block.size).sum())?;
-        out.integer_field(
-            "active_size",
-            segment.blocks.iter().map(|block| block.size).sum(),
-        )?;
-        out.integer_field(
-            "requested_size",
-            in_use().map(|block| block.requested).sum(),
-        )?;
+        out.integer_field("active_size", segment.blocks.iter().map(|block| block.size).sum())?;
+        out.integer_field("requested_size", in_use().map(|block| block.requested).sum())?;
         out.integer_field("stream", segment.stream)?;
         out.text_field(
             "segment_type",
-            if segment.size <= SMALL_SEGMENT {
-                "small"
-            } else {
-                "large"
-            },
+            if segment.size <= SMALL_SEGMENT { "small" } else { "large" },
         )?;
         out.text("segment_pool_id")?;
         out.pair(segment.pool.0, segment.pool.1)?;
@@ -120,10 +99,7 @@ impl Encoder<'_> {
         }
         pieces.push((
             next,
-            segment
-                .address
-                .saturating_add(segment.size)
-                .saturating_sub(next),
+            segment.address.saturating_add(segment.size).saturating_sub(next),
             None,
         ));
         pieces.retain(|&(_, size, block)| size > 0 || block.is_some());
@@ -136,11 +112,7 @@ impl Encoder<'_> {
             if let Some(block) = block {
                 out.text_field(
                     "state",
-                    if block.pending {
-                        "active_pending_free"
-                    } else {
-                        "active_allocated"
-                    },
+                    if block.pending { "active_pending_free" } else { "active_allocated" },
                 )?;
                 self.origin(out, block.origin, block.holder.as_deref())?;
             } else {
@@ -166,11 +138,7 @@ impl Encoder<'_> {
         out.begin_dict()?;
         out.text_field("action", action)?;
         out.integer_field(
-            if event.action == Action::OutOfMemory {
-                "device_free"
-            } else {
-                "addr"
-            },
+            if event.action == Action::OutOfMemory { "device_free" } else { "addr" },
             event.address,
         )?;
         out.integer_field("size", event.size)?;

@@ -67,15 +67,10 @@ impl<'a> Reader<'a> {
         dict: Value,
         keys: [&'static str; N],
     ) -> Result<[Field; N]> {
-        let pairs = self
-            .document
-            .dict(dict)
-            .ok_or_else(|| Error::Invalid("expected a dict".into()))?;
+        let pairs =
+            self.document.dict(dict).ok_or_else(|| Error::Invalid("expected a dict".into()))?;
         self.visit(pairs.len())?;
-        let mut fields = keys.map(|key| Field {
-            key,
-            value: Value::NONE,
-        });
+        let mut fields = keys.map(|key| Field { key, value: Value::NONE });
         for &[key, value] in pairs {
             if let Some(key) = self.document.text(key)
                 && let Some(at) = keys.iter().position(|wanted| wanted.as_bytes() == key)
@@ -91,8 +86,7 @@ impl<'a> Reader<'a> {
         if field.is_absent() {
             return Ok(&[]);
         }
-        self.items(field.value)
-            .and_then(|items| items.ok_or_else(|| field.is_not("a list")))
+        self.items(field.value).and_then(|items| items.ok_or_else(|| field.is_not("a list")))
     }
 
     pub fn items(&mut self, list: Value) -> Result<Option<&'a [Value]>> {
@@ -102,8 +96,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn required(&self, field: Field) -> Result<u64> {
-        self.optional(field)
-            .ok_or_else(|| field.is_not("an integer from 0 to 2^64"))
+        self.optional(field).ok_or_else(|| field.is_not("an integer from 0 to 2^64"))
     }
 
     pub fn optional(&self, field: Field) -> Option<u64> {
@@ -127,10 +120,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn stack(&mut self, field: Field) -> Result<Stack> {
-        let long = self
-            .document
-            .list(field.value)
-            .is_some_and(|frames| frames.len() > 32);
+        let long = self.document.list(field.value).is_some_and(|frames| frames.len() > 32);
         if long && let Some(&stack) = self.long_stacks.get(&field.value) {
             return Ok(stack);
         }
@@ -156,10 +146,7 @@ impl<'a> Reader<'a> {
         let frame = Frame {
             function: self.name(function),
             file: self.name(file),
-            line: self
-                .optional(line)
-                .and_then(|line| line.try_into().ok())
-                .unwrap_or(0),
+            line: self.optional(line).and_then(|line| line.try_into().ok()).unwrap_or(0),
         };
         let id = self.names.frame(frame);
         if self.frames.len() == MOST_CACHED {

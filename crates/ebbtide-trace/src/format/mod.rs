@@ -58,10 +58,7 @@ impl Recording {
 
 fn read_within(mut source: Box<dyn Read + '_>, limits: Limits) -> Result<Recording> {
     let mut magic = Vec::new();
-    source
-        .by_ref()
-        .take(GZIP_MAGIC.len() as u64)
-        .read_to_end(&mut magic)?;
+    source.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
     let mut whole = magic.chain(source);
     let (document, root) = if magic == GZIP_MAGIC {
         pickle::read(&mut MultiGzDecoder::new(whole), limits)?
@@ -80,35 +77,12 @@ mod tests {
         let gzipped = include_bytes!("../../tests/snapshots/healthy.pickle.gz");
         let just_above = gzipped.len() as u64 + 1;
         for (limits, cause) in [
-            (
-                Limits {
-                    input_bytes: just_above,
-                    ..Limits::DEFAULT
-                },
-                "after decompression",
-            ),
-            (
-                Limits {
-                    parsed_bytes: just_above,
-                    ..Limits::DEFAULT
-                },
-                "in memory",
-            ),
-            (
-                Limits {
-                    records: 50,
-                    ..Limits::DEFAULT
-                },
-                "50 events",
-            ),
+            (Limits { input_bytes: just_above, ..Limits::DEFAULT }, "after decompression"),
+            (Limits { parsed_bytes: just_above, ..Limits::DEFAULT }, "in memory"),
+            (Limits { records: 50, ..Limits::DEFAULT }, "50 events"),
         ] {
-            let message = read_within(Box::new(&gzipped[..]), limits)
-                .unwrap_err()
-                .to_string();
-            assert!(
-                message.contains("too large") && message.contains(cause),
-                "{message}"
-            );
+            let message = read_within(Box::new(&gzipped[..]), limits).unwrap_err().to_string();
+            assert!(message.contains("too large") && message.contains(cause), "{message}");
         }
     }
 }

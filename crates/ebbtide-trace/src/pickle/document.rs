@@ -90,9 +90,7 @@ impl Document {
     #[cold]
     fn over_limit(&self) -> Error {
         let limit = Bytes(self.limit_bytes);
-        Error::TooLarge(format!(
-            "its contents exceed the limit of {limit} in memory"
-        ))
+        Error::TooLarge(format!("its contents exceed the limit of {limit} in memory"))
     }
 
     fn add_number(&mut self, kind: Kind, bits: u64) -> Result<Value> {
@@ -120,10 +118,7 @@ impl Document {
 
     pub(super) fn add_text(&mut self, text: &[u8]) -> Result<Value> {
         self.charge(size_of::<Span>() + text.len())?;
-        self.strings.push(Span {
-            start: self.text.len() as u32,
-            len: text.len() as u32,
-        });
+        self.strings.push(Span { start: self.text.len() as u32, len: text.len() as u32 });
         self.text.extend_from_slice(text);
         Ok(Value::new(Kind::Text, self.strings.len() - 1))
     }
@@ -146,9 +141,9 @@ impl Document {
     pub(super) fn append(&mut self, list: Value, items: &[Value]) -> Result<()> {
         match list.index_if(Kind::List) {
             Some(index) => self.extend(index, items),
-            None => Err(Error::Corrupt(
-                "the pickle appends to something that is not a list".into(),
-            )),
+            None => {
+                Err(Error::Corrupt("the pickle appends to something that is not a list".into()))
+            }
         }
     }
 
@@ -168,20 +163,15 @@ impl Document {
         self.item_count += items.len() as u64;
         let Span { start, len } = self.containers[container];
         if len == 0 {
-            self.containers[container] = Span {
-                start: self.items.len() as u32,
-                len: items.len() as u32,
-            };
+            self.containers[container] =
+                Span { start: self.items.len() as u32, len: items.len() as u32 };
             self.items.extend_from_slice(items);
         } else if len == Span::GROWN {
             self.grown[start as usize].extend_from_slice(items);
         } else {
             let all = [self.contents(container), items].concat();
             self.charge(2 * size_of::<Vec<Value>>() + size_of_val(&all[..]))?;
-            self.containers[container] = Span {
-                start: self.grown.len() as u32,
-                len: Span::GROWN,
-            };
+            self.containers[container] = Span { start: self.grown.len() as u32, len: Span::GROWN };
             self.grown.push(all);
         }
         Ok(())
@@ -189,10 +179,7 @@ impl Document {
 
     fn contents(&self, container: usize) -> &[Value] {
         match self.containers[container] {
-            Span {
-                start,
-                len: Span::GROWN,
-            } => &self.grown[start as usize],
+            Span { start, len: Span::GROWN } => &self.grown[start as usize],
             Span { start, len } => &self.items[start as usize..][..len as usize],
         }
     }

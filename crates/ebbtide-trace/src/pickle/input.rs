@@ -18,14 +18,7 @@ pub(super) struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn new(source: &'a mut dyn Read, limits: Limits) -> Self {
-        Self {
-            source,
-            window: vec![0; WINDOW_BYTES],
-            start: 0,
-            end: 0,
-            bytes_read: 0,
-            limits,
-        }
+        Self { source, window: vec![0; WINDOW_BYTES], start: 0, end: 0, bytes_read: 0, limits }
     }
 
     pub fn position(&self) -> u64 {

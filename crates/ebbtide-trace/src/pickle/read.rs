@@ -81,20 +81,14 @@ impl Machine<'_> {
             op::NONE => Ok(Value::NONE),
             op::NEWTRUE => self.document.add_integer(1),
             op::NEWFALSE => self.document.add_integer(0),
-            op::BININT1 => self
-                .document
-                .add_integer(self.input.unsigned::<1>()?.into()),
-            op::BININT2 => self
-                .document
-                .add_integer(self.input.unsigned::<2>()?.into()),
-            op::BININT => self
-                .document
-                .add_integer((self.input.unsigned::<4>()? as i32).into()),
+            op::BININT1 => self.document.add_integer(self.input.unsigned::<1>()?.into()),
+            op::BININT2 => self.document.add_integer(self.input.unsigned::<2>()?.into()),
+            op::BININT => self.document.add_integer((self.input.unsigned::<4>()? as i32).into()),
             op::LONG1 => self.long::<1>(),
             op::LONG4 => self.long::<4>(),
-            op::BINFLOAT => self
-                .document
-                .add_float(f64::from_bits(self.input.unsigned::<8>()?.swap_bytes())),
+            op::BINFLOAT => {
+                self.document.add_float(f64::from_bits(self.input.unsigned::<8>()?.swap_bytes()))
+            }
             op::SHORT_BINUNICODE | op::SHORT_BINSTRING => {
                 self.document.add_text(counted::<1>(&mut self.input)?)
             }
@@ -137,22 +131,18 @@ impl Machine<'_> {
             }
             op::MARK => self.marks.push(self.stack.len()),
             op::MEMOIZE => self.remember(self.memo.len())?,
-            op::BINPUT => self
-                .input
-                .unsigned::<1>()
-                .and_then(|at| self.remember(at as usize))?,
-            op::LONG_BINPUT => self
-                .input
-                .unsigned::<4>()
-                .and_then(|at| self.remember(at as usize))?,
+            op::BINPUT => self.input.unsigned::<1>().and_then(|at| self.remember(at as usize))?,
+            op::LONG_BINPUT => {
+                self.input.unsigned::<4>().and_then(|at| self.remember(at as usize))?
+            }
             op::APPEND => self.fill(self.last(1)?, Document::append)?,
             op::SETITEM => self.fill(self.last(2)?, Document::set_items)?,
-            op::APPENDS | op::ADDITEMS => self
-                .close_mark()
-                .and_then(|from| self.fill(from, Document::append))?,
-            op::SETITEMS => self
-                .close_mark()
-                .and_then(|from| self.fill(from, Document::set_items))?,
+            op::APPENDS | op::ADDITEMS => {
+                self.close_mark().and_then(|from| self.fill(from, Document::append))?
+            }
+            op::SETITEMS => {
+                self.close_mark().and_then(|from| self.fill(from, Document::set_items))?
+            }
             op::POP => self.stack.truncate(self.last(1)?),
             op::POP_MARK => self.close_mark().map(|from| self.stack.truncate(from))?,
             op::PROTO => drop(self.input.take(1)?),
@@ -185,16 +175,12 @@ impl Machine<'_> {
     }
 
     fn close_mark(&mut self) -> Result<usize> {
-        self.marks
-            .pop()
-            .ok_or_else(|| self.corrupt("a container ends that never began"))
+        self.marks.pop().ok_or_else(|| self.corrupt("a container ends that never began"))
     }
 
     /// Moves the values from `from` upwards into the container beneath them.
     fn fill(&mut self, from: usize, put: Put) -> Result<()> {
-        let below = from
-            .checked_sub(1)
-            .ok_or_else(|| self.corrupt("items have no container"))?;
+        let below = from.checked_sub(1).ok_or_else(|| self.corrupt("items have no container"))?;
         put(&mut self.document, self.stack[below], &self.stack[from..])?;
         self.stack.truncate(from);
         Ok(())
@@ -254,9 +240,7 @@ fn counted<'a, const N: usize>(input: &'a mut Input<'_>) -> Result<&'a [u8]> {
     let count = input.unsigned::<N>()?;
     if count > Limits::STRING_BYTES {
         let (count, limit) = (Bytes(count), Bytes(Limits::STRING_BYTES));
-        return Err(Error::TooLarge(format!(
-            "a string of {count} exceeds the limit of {limit}"
-        )));
+        return Err(Error::TooLarge(format!("a string of {count} exceeds the limit of {limit}")));
     }
     input.take(count as usize)
 }

@@ -22,11 +22,7 @@ pub(crate) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn start(out: &'a mut dyn Write) -> io::Result<Self> {
         out.write_all(&[op::PROTO, 2])?;
-        Ok(Self {
-            out,
-            strings: HashMap::default(),
-            memo_len: 0,
-        })
+        Ok(Self { out, strings: HashMap::default(), memo_len: 0 })
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -52,8 +48,7 @@ impl<'a> Writer<'a> {
         // As few bytes as leave the sign bit clear: the viewer turns nine into a BigInt.
         let width = (value.ilog2() + 1) / 8 + 1;
         self.put(op::LONG1, &[width as u8])?;
-        self.out
-            .write_all(&u128::from(value).to_le_bytes()[..width as usize])
+        self.out.write_all(&u128::from(value).to_le_bytes()[..width as usize])
     }
 
     pub fn text(&mut self, text: &str) -> io::Result<()> {
@@ -102,10 +97,7 @@ impl<'a> Writer<'a> {
         let mut items = items.into_iter().peekable();
         while items.peek().is_some() {
             self.put(op::MARK, &[])?;
-            items
-                .by_ref()
-                .take(BATCH)
-                .try_for_each(|item| write(self, item))?;
+            items.by_ref().take(BATCH).try_for_each(|item| write(self, item))?;
             self.put(op::APPENDS, &[])?;
         }
         Ok(())

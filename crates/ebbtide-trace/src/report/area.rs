@@ -24,12 +24,8 @@ impl Area<'_> {
         let (width, height) = (self.width - LEFT - 24.0, (self.width * 0.36).min(250.0));
         let bottom = TOP + height;
         let line = self.line.map_or(&[][..], |(_, bytes)| bytes);
-        let most = self
-            .samples
-            .iter()
-            .map(Sample::reserved_bytes)
-            .chain(line.iter().copied())
-            .max();
+        let most =
+            self.samples.iter().map(Sample::reserved_bytes).chain(line.iter().copied()).max();
         let up = Axis::bytes(self.y_label, most.unwrap_or(0) as f64);
         // The last sample gets a stretch as long as the one before it.
         let end = match self.samples {
@@ -41,19 +37,12 @@ impl Area<'_> {
         let edges: Vec<f64> = starts.map(|at| LEFT + along.share(at) * width).collect();
         let steps = |bytes: &mut dyn Iterator<Item = u64>| -> String {
             let step = |(bytes, right): (u64, &f64)| {
-                format!(
-                    "V{:.1}H{right:.1}",
-                    bottom - up.share(bytes as f64) * height
-                )
+                format!("V{:.1}H{right:.1}", bottom - up.share(bytes as f64) * height)
             };
             bytes.zip(&edges[1..]).map(step).collect()
         };
 
-        let mut key: Vec<_> = self
-            .layers
-            .into_iter()
-            .zip(["live", "pending", "cached"])
-            .collect();
+        let mut key: Vec<_> = self.layers.into_iter().zip(["live", "pending", "cached"]).collect();
         key.extend(self.line.map(|(name, _)| (name, "good")));
         let mut svg = legend(LEFT, &key);
         for (share, tick) in up.ticks() {
@@ -66,13 +55,7 @@ impl Area<'_> {
             svg += &rule(x, bottom, x, bottom + 4.0);
             svg += &text(x, bottom + 18.0, "middle", "faint", &tick);
         }
-        svg += &text(
-            LEFT + width / 2.0,
-            bottom + 37.0,
-            "middle",
-            "faint",
-            &along.label,
-        );
+        svg += &text(LEFT + width / 2.0, bottom + 37.0, "middle", "faint", &along.label);
         svg += &format!(
             r#"<g transform="rotate(-90)">{}</g>"#,
             text(-TOP - height / 2.0, 12.0, "middle", "faint", &up.label)
@@ -97,13 +80,7 @@ impl Area<'_> {
             );
         }
         for (index, edge) in edges.windows(2).enumerate() {
-            svg += &probe(
-                edge[0],
-                TOP,
-                (edge[1] - edge[0]).max(0.0),
-                height,
-                &self.tip(index),
-            );
+            svg += &probe(edge[0], TOP, (edge[1] - edge[0]).max(0.0), height, &self.tip(index));
         }
         Drawing {
             width: self.width,
@@ -125,12 +102,8 @@ impl Area<'_> {
             sample.pending_bytes,
             sample.cached_bytes,
         ]);
-        let line = self
-            .line
-            .and_then(|(name, bytes)| Some((name, *bytes.get(index)?)));
-        let rows = layers
-            .chain([("total", sample.reserved_bytes())])
-            .chain(line);
+        let line = self.line.and_then(|(name, bytes)| Some((name, *bytes.get(index)?)));
+        let rows = layers.chain([("total", sample.reserved_bytes())]).chain(line);
         rows.fold(format!("{}: {at}", self.x_label), |tip, (name, bytes)| {
             format!("{tip}\n{name}: {}", Bytes(bytes))
         })

@@ -27,43 +27,21 @@ impl Axis {
     /// Ends at the data's last value, not at the next tick.
     pub fn tight(label: &str, most: f64) -> Self {
         let axis = Self::plain(label, most);
-        Self {
-            end: if most.is_normal() && most > 0.0 {
-                most
-            } else {
-                axis.end
-            },
-            ..axis
-        }
+        Self { end: if most.is_normal() && most > 0.0 { most } else { axis.end }, ..axis }
     }
 
     fn scaled(label: String, most: f64, unit: f64) -> Self {
-        let most = if most.is_normal() && most > 0.0 {
-            most / unit
-        } else {
-            1.0
-        };
+        let most = if most.is_normal() && most > 0.0 { most / unit } else { 1.0 };
         let power = 10f64.powf((most / 5.0).log10().floor());
-        let step = [1.0, 2.0, 5.0]
-            .into_iter()
-            .find(|step| step * power * 6.0 >= most)
-            .unwrap_or(10.0)
-            * power;
-        Self {
-            label,
-            unit,
-            step,
-            end: (most / step).ceil() * step,
-        }
+        let step =
+            [1.0, 2.0, 5.0].into_iter().find(|step| step * power * 6.0 >= most).unwrap_or(10.0)
+                * power;
+        Self { label, unit, step, end: (most / step).ceil() * step }
     }
 
     /// From 0 at the origin to 1 at the end.
     pub fn share(&self, value: f64) -> f64 {
-        if value.is_finite() {
-            (value / self.unit / self.end).clamp(0.0, 1.0)
-        } else {
-            0.0
-        }
+        if value.is_finite() { (value / self.unit / self.end).clamp(0.0, 1.0) } else { 0.0 }
     }
 
     /// Each tick's share and text.
@@ -130,12 +108,7 @@ impl Drawing {
     pub const HALF: f64 = 440.0;
 
     pub fn inline(&self) -> String {
-        let Self {
-            width,
-            height,
-            description,
-            elements,
-        } = self;
+        let Self { width, height, description, elements } = self;
         let class = if *width == Self::WIDE { "wide" } else { "half" };
         format!(
             r#"<svg viewBox="0 0 {width} {height}" class="{class}" role="img" aria-label="{}">{elements}</svg>"#,

@@ -16,24 +16,16 @@ pub(super) struct Bar {
 
 impl Bar {
     pub fn longest(bars: &[Bar]) -> f64 {
-        bars.iter()
-            .map(|bar| bar.parts.iter().map(|&(_, value)| value).sum())
-            .fold(0.0, f64::max)
+        bars.iter().map(|bar| bar.parts.iter().map(|&(_, value)| value).sum()).fold(0.0, f64::max)
     }
 }
 
 pub(super) fn draw(bars: &[Bar], axis: &Axis, key: &[(&str, &str)]) -> Drawing {
     let room = |text: fn(&Bar) -> &String| {
-        let longest = bars
-            .iter()
-            .map(|bar| shortened(text(bar)).chars().count())
-            .max();
+        let longest = bars.iter().map(|bar| shortened(text(bar)).chars().count()).max();
         16.0 + CHARACTER_WIDTH * longest.unwrap_or(0) as f64
     };
-    let (left, top) = (
-        room(|bar| &bar.label),
-        if key.is_empty() { 4.0 } else { 28.0 },
-    );
+    let (left, top) = (room(|bar| &bar.label), if key.is_empty() { 4.0 } else { 28.0 });
     let width = Drawing::WIDE - left - room(|bar| &bar.note);
     let bottom = top + ROW_HEIGHT * bars.len() as f64;
 
@@ -43,13 +35,7 @@ pub(super) fn draw(bars: &[Bar], axis: &Axis, key: &[(&str, &str)]) -> Drawing {
         svg += &rule(x, top, x, bottom);
         svg += &text(x, bottom + 16.0, "middle", "faint", &tick);
     }
-    svg += &text(
-        left + width / 2.0,
-        bottom + 36.0,
-        "middle",
-        "faint",
-        &axis.label,
-    );
+    svg += &text(left + width / 2.0, bottom + 36.0, "middle", "faint", &axis.label);
     for (row, bar) in bars.iter().enumerate() {
         let (mut x, y) = (left, top + ROW_HEIGHT * row as f64);
         svg += &text(left - 10.0, y + 19.5, "end", "", &shortened(&bar.label));

@@ -62,11 +62,8 @@ const PEAK_HEADING: &str = "Peak memory by mode";
 impl Comparison {
     /// The whole report, as one HTML page.
     pub fn html(&self) -> String {
-        let mut body: String = self
-            .notes
-            .iter()
-            .map(|note| card("warning", &Text(note).to_string()))
-            .collect();
+        let mut body: String =
+            self.notes.iter().map(|note| card("warning", &Text(note).to_string())).collect();
         body += &section(
             PEAK_HEADING,
             "Reserved on top of what was resident before the pass. Lower is better.",
@@ -77,11 +74,8 @@ impl Comparison {
                 "Memory over time",
                 "On top of what was resident. Each chart has its own scale.",
             );
-            let charts: String = self
-                .modes
-                .iter()
-                .filter_map(|mode| self.timeline_card(mode))
-                .collect();
+            let charts: String =
+                self.modes.iter().filter_map(|mode| self.timeline_card(mode)).collect();
             body += &format!("<div class=\"grid\">{charts}</div>");
         }
         if self.modes.iter().any(|mode| mode.step_ms.is_some()) {
@@ -89,14 +83,7 @@ impl Comparison {
             body += &card("scroll", &self.time_chart().inline());
         }
         body += &section("Figures", "Peaks here include the resident bytes.");
-        let header = [
-            "Mode",
-            "Resident",
-            "Peak live",
-            "Peak reserved",
-            "Step",
-            "Wrong values",
-        ];
+        let header = ["Mode", "Resident", "Peak live", "Peak reserved", "Step", "Wrong values"];
         body += &table(header, self.modes.iter().map(ComparedMode::row));
         body += &section("The run", "");
         body += &facts(&self.facts);
@@ -113,30 +100,18 @@ impl Comparison {
             let extra = mode.peak_reserved_bytes.saturating_sub(mode.resident_bytes);
             let note = match self.buffer_bytes {
                 0 => Bytes(extra).to_string(),
-                buffer => format!(
-                    "{}, {:.1} buffers",
-                    Bytes(extra),
-                    extra as f64 / buffer as f64
-                ),
+                buffer => format!("{}, {:.1} buffers", Bytes(extra), extra as f64 / buffer as f64),
             };
             mode.bar(extra as f64, note)
         };
         let bars: Vec<_> = self.modes.iter().map(bar).collect();
-        bars::draw(
-            &bars,
-            &Axis::bytes("peak reserved above resident", Bar::longest(&bars)),
-            &KEY,
-        )
+        bars::draw(&bars, &Axis::bytes("peak reserved above resident", Bar::longest(&bars)), &KEY)
     }
 
     fn time_chart(&self) -> Drawing {
         let bar = |mode: &ComparedMode| mode.bar(mode.step_ms.unwrap_or(0.0), mode.step());
         let bars: Vec<_> = self.modes.iter().map(bar).collect();
-        bars::draw(
-            &bars,
-            &Axis::plain("time for one step (ms)", Bar::longest(&bars)),
-            &KEY,
-        )
+        bars::draw(&bars, &Axis::plain("time for one step (ms)", Bar::longest(&bars)), &KEY)
     }
 
     fn timeline_card(&self, mode: &ComparedMode) -> Option<String> {
@@ -148,24 +123,14 @@ impl Comparison {
         let area = Area {
             samples: &mode.timeline.iter().map(above_resident).collect::<Vec<_>>(),
             layers: ["live", "pending", "cached"],
-            x_label: if self.timeline_label.is_empty() {
-                EVENTS
-            } else {
-                &self.timeline_label
-            },
+            x_label: if self.timeline_label.is_empty() { EVENTS } else { &self.timeline_label },
             y_label: "memory",
             line: None,
             width: Drawing::HALF,
         };
-        let (name, chart, description) = (
-            Text(&mode.name),
-            area.draw().inline(),
-            Text(&mode.description),
-        );
-        Some(card(
-            "",
-            &format!("<h3>{name}</h3>{chart}<p class=\"aside\">{description}</p>"),
-        ))
+        let (name, chart, description) =
+            (Text(&mode.name), area.draw().inline(), Text(&mode.description));
+        Some(card("", &format!("<h3>{name}</h3>{chart}<p class=\"aside\">{description}</p>")))
     }
 }
 
@@ -197,15 +162,14 @@ impl ComparedMode {
 
     fn row(&self) -> [String; 6] {
         [
-            self.failure.as_ref().map_or(self.name.clone(), |failure| {
-                format!("{} ({failure})", self.name)
-            }),
+            self.failure
+                .as_ref()
+                .map_or(self.name.clone(), |failure| format!("{} ({failure})", self.name)),
             Bytes(self.resident_bytes).to_string(),
             Bytes(self.peak_live_bytes).to_string(),
             Bytes(self.peak_reserved_bytes).to_string(),
             self.step(),
-            self.wrong
-                .map_or("not checked".into(), |wrong| Count(wrong).to_string()),
+            self.wrong.map_or("not checked".into(), |wrong| Count(wrong).to_string()),
         ]
     }
 }

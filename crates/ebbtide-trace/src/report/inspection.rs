@@ -18,21 +18,14 @@ impl Inspection {
     pub fn html(&self, title: &str) -> String {
         let mut body = tiles(&[
             (Bytes(self.peak_live_bytes).to_string(), "peak in use"),
-            (
-                Bytes(self.peak_withheld_bytes).to_string(),
-                "peak freed but withheld",
-            ),
+            (Bytes(self.peak_withheld_bytes).to_string(), "peak freed but withheld"),
             (
                 Bytes(self.peak_reserved_bytes).to_string(),
                 &format!("peak reserved by {}", self.producer),
             ),
         ]);
         body += &section("Findings", "");
-        body.extend(
-            self.findings
-                .iter()
-                .map(|finding| self.finding_card(finding)),
-        );
+        body.extend(self.findings.iter().map(|finding| self.finding_card(finding)));
         if self.findings.is_empty() {
             body += &card("healthy", NO_FINDINGS);
         }
@@ -99,10 +92,8 @@ fn with_code(prose: &str) -> String {
 
 fn device_sections(device: &DeviceUsage) -> String {
     let ordinal = device.device;
-    let mut body = section(
-        &format!("Device {ordinal}: where the peak went"),
-        &history_summary(device),
-    );
+    let mut body =
+        section(&format!("Device {ordinal}: where the peak went"), &history_summary(device));
     let bars = device.peak.parts().map(|(name, class, bytes)| {
         let note = format!("{}, {:.0}%", Bytes(bytes), percent(bytes, device));
         Bar {
@@ -112,7 +103,7 @@ fn device_sections(device: &DeviceUsage) -> String {
             tip: format!("{name}: {} bytes", Count(bytes)),
         }
     });
-    let axis = Axis::bytes("memory when the most was reserved", Bar::longest(&bars));
+    let axis = Axis::bytes("memory at the peak", Bar::longest(&bars));
     body += &card("scroll", &bars::draw(&bars, &axis, &[]).inline());
     if device.events > 0 {
         let area = Area {
@@ -139,14 +130,11 @@ fn device_sections(device: &DeviceUsage) -> String {
             Count(site.allocations).to_string(),
         ]
     });
-    body + &table(
-        ["Site", "At the peak", "Blocks", "At the end", "Allocations"],
-        rows,
-    )
+    body + &table(["Site", "At the peak", "Blocks", "At the end", "Allocations"], rows)
 }
 
 fn percent(bytes: u64, device: &DeviceUsage) -> f64 {
-    100.0 * bytes as f64 / device.peak_reserved_bytes.max(1) as f64
+    100.0 * bytes as f64 / device.peak.reserved_bytes().max(1) as f64
 }
 
 fn history_summary(device: &DeviceUsage) -> String {
@@ -165,11 +153,7 @@ fn growth_summary(growth: &Growth) -> String {
         Bytes(growth.after_bytes),
         Bytes(growth.before_reserved_bytes),
         Bytes(growth.after_reserved_bytes),
-        if growth.sites.is_empty() {
-            " No site grew."
-        } else {
-            ""
-        },
+        if growth.sites.is_empty() { " No site grew." } else { "" },
     )
 }
 
@@ -179,10 +163,8 @@ impl fmt::Display for Inspection {
             writeln!(f, "The snapshot has no memory and no history.\n")?;
         }
         for device in &self.devices {
-            let (reserved, live) = (
-                Bytes(device.peak_reserved_bytes),
-                Bytes(device.peak_live_bytes),
-            );
+            let (reserved, live) =
+                (Bytes(device.peak_reserved_bytes), Bytes(device.peak_live_bytes));
             writeln!(
                 f,
                 "Device {}: {} reserved {reserved} for at most {live} in use.",
@@ -199,11 +181,8 @@ impl fmt::Display for Inspection {
                 writeln!(f, "{}", row.trim_end())?;
             }
             writeln!(f, "\nCall sites at the peak")?;
-            for site in device
-                .sites
-                .iter()
-                .filter(|site| site.blocks_at_peak > 0)
-                .take(SITES_IN_TEXT)
+            for site in
+                device.sites.iter().filter(|site| site.blocks_at_peak > 0).take(SITES_IN_TEXT)
             {
                 writeln!(
                     f,
@@ -218,11 +197,8 @@ impl fmt::Display for Inspection {
         if let Some(growth) = &self.growth {
             write!(f, "What grew\n{}", wrapped("  ", &growth_summary(growth)))?;
             for site in growth.sites.iter().take(SITES_IN_TEXT) {
-                let blocks = format!(
-                    "{} to {} blocks",
-                    Count(site.before_blocks),
-                    Count(site.after_blocks)
-                );
+                let blocks =
+                    format!("{} to {} blocks", Count(site.before_blocks), Count(site.after_blocks));
                 writeln!(f, "  {:>9} {blocks:>19}  {}", Bytes(site.bytes), site.site)?;
             }
             writeln!(f)?;
@@ -234,10 +210,7 @@ impl fmt::Display for Inspection {
         for finding in &self.findings {
             writeln!(f, "\n{} at {}", self.finding_heading(finding), finding.site)?;
             f.write_str(&wrapped("  ", &finding.summary))?;
-            finding
-                .evidence
-                .iter()
-                .try_for_each(|line| f.write_str(&wrapped("  - ", line)))?;
+            finding.evidence.iter().try_for_each(|line| f.write_str(&wrapped("  - ", line)))?;
             f.write_str(&wrapped("  Cure: ", &finding.cure))?;
         }
         Ok(())

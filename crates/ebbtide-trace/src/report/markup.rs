@@ -12,19 +12,16 @@ pub(super) struct Text<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for Text<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
-            .to_string()
-            .chars()
-            .try_for_each(|character| match character {
-                '&' => f.write_str("&amp;"),
-                '<' => f.write_str("&lt;"),
-                '>' => f.write_str("&gt;"),
-                '"' => f.write_str("&quot;"),
-                '\'' => f.write_str("&#39;"),
-                '\n' => f.write_str("&#10;"),
-                _ if character.is_control() => f.write_char(' '),
-                _ => f.write_char(character),
-            })
+        self.0.to_string().chars().try_for_each(|character| match character {
+            '&' => f.write_str("&amp;"),
+            '<' => f.write_str("&lt;"),
+            '>' => f.write_str("&gt;"),
+            '"' => f.write_str("&quot;"),
+            '\'' => f.write_str("&#39;"),
+            '\n' => f.write_str("&#10;"),
+            _ if character.is_control() => f.write_char(' '),
+            _ => f.write_char(character),
+        })
     }
 }
 
@@ -54,11 +51,7 @@ pub(super) fn page(command: &str, title: &str, body: &str) -> String {
 }
 
 pub(super) fn section(heading: &str, aside: &str) -> String {
-    format!(
-        "\n<h2>{}</h2><p class=\"aside\">{}</p>",
-        Text(heading),
-        Text(aside)
-    )
+    format!("\n<h2>{}</h2><p class=\"aside\">{}</p>", Text(heading), Text(aside))
 }
 
 /// Wraps markup, not text.
@@ -68,47 +61,27 @@ pub(super) fn card(class: &str, markup: &str) -> String {
 
 pub(super) fn tiles(tiles: &[(String, &str)]) -> String {
     let tile = |(value, label): &(String, &str)| {
-        format!(
-            "<div class=\"tile\"><b>{}</b><span>{}</span></div>",
-            Text(value),
-            Text(label)
-        )
+        format!("<div class=\"tile\"><b>{}</b><span>{}</span></div>", Text(value), Text(label))
     };
-    format!(
-        "<div class=\"tiles\">{}</div>",
-        tiles.iter().map(tile).collect::<String>()
-    )
+    format!("<div class=\"tiles\">{}</div>", tiles.iter().map(tile).collect::<String>())
 }
 
 pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
-    let header = header
-        .map(|cell| format!("<th>{}</th>", Text(cell)))
-        .concat();
+    let header = header.map(|cell| format!("<th>{}</th>", Text(cell))).concat();
     let row = |cells: [String; N]| {
-        format!(
-            "<tr>{}</tr>",
-            cells
-                .map(|cell| format!("<td>{}</td>", Text(cell)))
-                .concat()
-        )
+        format!("<tr>{}</tr>", cells.map(|cell| format!("<td>{}</td>", Text(cell))).concat())
     };
     card(
         "scroll",
-        &format!(
-            "<table><tr>{header}</tr>{}</table>",
-            rows.map(row).collect::<String>()
-        ),
+        &format!("<table><tr>{header}</tr>{}</table>", rows.map(row).collect::<String>()),
     )
 }
 
 pub(super) fn facts<L: fmt::Display>(facts: &[(L, String)]) -> String {
     let fact =
         |(label, value): &(L, String)| format!("<dt>{}</dt><dd>{}</dd>", Text(label), Text(value));
-    card(
-        "",
-        &format!("<dl>{}</dl>", facts.iter().map(fact).collect::<String>()),
-    )
+    card("", &format!("<dl>{}</dl>", facts.iter().map(fact).collect::<String>()))
 }

@@ -6,6 +6,7 @@ mod bars;
 mod comparison;
 mod inspection;
 mod markup;
+mod replay;
 mod terminal;
 
 pub use comparison::{ComparedMode, Comparison};

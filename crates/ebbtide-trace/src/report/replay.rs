@@ -14,15 +14,23 @@ impl Replay {
     /// The report as one HTML page. `title` usually names the file.
     pub fn html(&self, title: &str) -> String {
         let peaks = self.peaks();
-        let mut body = tiles(&peaks.each_ref().map(|(name, _, bytes)| (Bytes(*bytes).to_string(), name.as_str())));
+        let mut body = tiles(
+            &peaks.each_ref().map(|(name, _, bytes)| (Bytes(*bytes).to_string(), name.as_str())),
+        );
         let bars = peaks.map(|(label, class, bytes)| Bar {
             tip: format!("{label}: {} bytes", Count(bytes)),
             label,
             parts: vec![(class, bytes as f64)],
             note: format!("{}, {}", Bytes(bytes), self.over_live(bytes)),
         });
-        body += &section("Peak memory", "The factor is the peak over the peak of live bytes, which no allocator can go below.");
-        body += &card("scroll", &bars::draw(&bars, &Axis::bytes("peak memory", Bar::longest(&bars)), &[]).inline());
+        body += &section(
+            "Peak memory",
+            "The factor is the peak over the peak of live bytes, which no allocator can go below.",
+        );
+        body += &card(
+            "scroll",
+            &bars::draw(&bars, &Axis::bytes("peak memory", Bar::longest(&bars)), &[]).inline(),
+        );
         let area = Area {
             samples: &self.recorded_timeline,
             layers: ["in use", "freed but withheld", &format!("cached by {}", self.recorded_by)],
@@ -31,7 +39,10 @@ impl Replay {
             line: Some(("reserved in the replay", &self.reserved_timeline)),
             width: Drawing::WIDE,
         };
-        body += &section("Memory over time", "The areas are the recorded run. The line is what ebbtide reserves for the same requests.");
+        body += &section(
+            "Memory over time",
+            "The areas are the recorded run. The line is what ebbtide reserves for the same requests.",
+        );
         body += &card("scroll", &area.draw().inline());
         body += &section("The run", "");
         body += &facts(&self.facts());
@@ -41,7 +52,11 @@ impl Replay {
     fn peaks(&self) -> [(String, &'static str, u64); 3] {
         [
             ("live".into(), "live", self.peak_live_bytes),
-            (format!("{} reserved (recorded)", self.recorded_by), "cached", self.recorded_peak_reserved_bytes),
+            (
+                format!("{} reserved (recorded)", self.recorded_by),
+                "cached",
+                self.recorded_peak_reserved_bytes,
+            ),
             ("ebbtide reserves (replayed)".into(), "good", self.peak_reserved_bytes),
         ]
     }
@@ -61,7 +76,10 @@ impl Replay {
         };
         [
             ("backend", format!("{} ({})", self.backend, self.device_name)),
-            ("allocations", format!("{} on recorded device {}{older}", Count(self.allocations), self.device)),
+            (
+                "allocations",
+                format!("{} on recorded device {}{older}", Count(self.allocations), self.device),
+            ),
             ("pages moved", Count(self.pages_moved).to_string()),
             ("first pass", format!("{:.1} ms{simulated}", self.first_pass_ms)),
             ("second pass", format!("{:.0} ns for each allocation or free", self.ns_per_op)),

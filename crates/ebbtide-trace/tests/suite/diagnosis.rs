@@ -83,9 +83,7 @@ fn a_leak_is_found_at_a_site_that_frees_most_of_its_blocks() {
 fn a_leak_is_found_without_stacks_whatever_its_sizes() {
     let job = training(30, |job, _| drop(job.alloc_many("", 1, 3 * MIB)));
     assert_eq!(job.findings(), ["leak (no stack) 90"]);
-    let job = training(30, |job, step| {
-        drop(job.alloc_many("", 1, 9 * MIB + step as u64))
-    });
+    let job = training(30, |job, step| drop(job.alloc_many("", 1, 9 * MIB + step as u64)));
     assert_eq!(job.findings(), ["leak (no stack) 270"]);
 }
 
@@ -97,10 +95,7 @@ fn a_history_that_wrapped_still_counts_the_whole_leak_and_the_whole_peak() {
         job.events.drain(..301);
         assert_eq!(job.findings(), ["leak log 120"]);
         assert_eq!(job.inspect().peak_live_bytes, peak);
-        assert_eq!(
-            read(&job.snapshot()).trace(None).unwrap().peak_live_bytes,
-            peak
-        );
+        assert_eq!(read(&job.snapshot()).trace(None).unwrap().peak_live_bytes, peak);
     }
 }
 
@@ -111,13 +106,7 @@ fn blocks_in_a_graph_pool_are_meant_to_stay() {
     for segment in snapshot["segments"].as_array_mut().unwrap() {
         segment["segment_pool_id"] = json!([1, 0]);
     }
-    assert_eq!(
-        (
-            job.findings().len(),
-            read(&snapshot).inspect().findings.len()
-        ),
-        (1, 0)
-    );
+    assert_eq!((job.findings().len(), read(&snapshot).inspect().findings.len()), (1, 0));
 }
 
 fn side_stream_that_lags(by: usize) -> Job {
@@ -139,20 +128,14 @@ fn a_pile_of_withheld_blocks_is_a_finding_and_a_short_pipeline_is_not() {
     let mut job = side_stream_that_lags(10);
     assert_eq!(job.findings(), ["withheld-frees gather 4000"]);
     job.events.clear();
-    assert_eq!(
-        job.findings(),
-        ["withheld-frees gather 4000"],
-        "from the segments alone"
-    );
+    assert_eq!(job.findings(), ["withheld-frees gather 4000"], "from the segments alone");
 }
 
 #[test]
 fn rising_sizes_fragment_the_cache_and_falling_ones_do_not() {
     let with_sizes = |sizes: [u64; 5]| {
         let mut job = Job::default();
-        sizes
-            .into_iter()
-            .for_each(|size| job.temporary("batch", size * MIB));
+        sizes.into_iter().for_each(|size| job.temporary("batch", size * MIB));
         job
     };
     assert_eq!(with_sizes([500, 400, 300, 200, 100]).findings(), NOTHING);
@@ -164,23 +147,16 @@ fn rising_sizes_fragment_the_cache_and_falling_ones_do_not() {
 #[test]
 fn the_peak_is_split_by_segment_or_by_page() {
     let block = |size, state| json!({"size": size * MIB, "state": state});
-    let blocks = [
-        block(10, "active_allocated"),
-        block(5, "active_pending_free"),
-        block(85, "inactive"),
-    ];
+    let blocks =
+        [block(10, "active_allocated"), block(5, "active_pending_free"), block(85, "inactive")];
     for (expandable, fragmented, cached) in [(false, 85, 40), (true, 5, 120)] {
         let segments = json!([
             {"address": 1 << 30, "total_size": 100 * MIB, "is_expandable": expandable, "blocks": blocks},
             {"address": 0, "total_size": 40 * MIB, "blocks": [block(40, "inactive")]},
         ]);
         let peak = read(&segments).inspect().devices[0].peak;
-        let parts = [
-            peak.in_use_bytes,
-            peak.withheld_bytes,
-            peak.fragmented_bytes,
-            peak.cached_bytes,
-        ];
+        let parts =
+            [peak.in_use_bytes, peak.withheld_bytes, peak.fragmented_bytes, peak.cached_bytes];
         assert_eq!(parts, [10, 5, fragmented, cached].map(|mib| mib * MIB));
     }
 }
@@ -195,10 +171,7 @@ fn emptying_the_cache_every_step_is_churn_and_doing_it_twice_is_not() {
         })
     };
     assert_eq!(emptied_every(10).findings(), NOTHING);
-    assert_eq!(
-        emptied_every(1).findings(),
-        [format!("allocation-churn forward {}", 19 * 97)]
-    );
+    assert_eq!(emptied_every(1).findings(), [format!("allocation-churn forward {}", 19 * 97)]);
 }
 
 #[test]
@@ -216,10 +189,7 @@ fn an_out_of_memory_names_its_cause() {
         job.free(free);
         job.run_out(request * MIB, 10 * MIB);
         let finding = job.inspect().findings.pop().unwrap();
-        assert!(
-            finding.summary.contains(cause) && finding.bytes == request * MIB,
-            "{finding:?}"
-        );
+        assert!(finding.summary.contains(cause) && finding.bytes == request * MIB, "{finding:?}");
     }
 }
 
@@ -229,49 +199,18 @@ fn each_device_is_judged_by_itself() {
     let recording =
         read(&json!({"segments": [], "device_traces": [healthy.events, [], piled.events]}));
     let inspection = recording.inspect();
-    assert_eq!(
-        inspection
-            .devices
-            .iter()
-            .map(|usage| usage.device)
-            .collect::<Vec<_>>(),
-        [0, 2]
-    );
-    assert_eq!(
-        inspection
-            .findings
-            .iter()
-            .map(|finding| finding.device)
-            .collect::<Vec<_>>(),
-        [2]
-    );
+    assert_eq!(inspection.devices.iter().map(|usage| usage.device).collect::<Vec<_>>(), [0, 2]);
+    assert_eq!(inspection.findings.iter().map(|finding| finding.device).collect::<Vec<_>>(), [2]);
     assert_eq!(recording.trace(None).unwrap().device, 0);
-    assert_eq!(
-        recording.trace(Some(2)).unwrap().peak_live_bytes,
-        8000 * MIB
-    );
-    assert!(
-        recording
-            .trace(Some(1))
-            .unwrap_err()
-            .to_string()
-            .contains("[0, 2]")
-    );
+    assert_eq!(recording.trace(Some(2)).unwrap().peak_live_bytes, 8000 * MIB);
+    assert!(recording.trace(Some(1)).unwrap_err().to_string().contains("[0, 2]"));
 }
 
 #[test]
 fn a_history_without_free_requests_withholds_nothing() {
     let mut job = training(3, |_, _| {});
     let peak = job.inspect().peak_live_bytes;
-    job.events
-        .retain(|event| event["action"] != "free_requested");
-    job.events
-        .push(json!({"action": "annotate", "pool_id": [0, 0]}));
-    assert_eq!(
-        (
-            job.inspect().peak_live_bytes,
-            job.inspect().peak_withheld_bytes
-        ),
-        (peak, 0)
-    );
+    job.events.retain(|event| event["action"] != "free_requested");
+    job.events.push(json!({"action": "annotate", "pool_id": [0, 0]}));
+    assert_eq!((job.inspect().peak_live_bytes, job.inspect().peak_withheld_bytes), (peak, 0));
 }

@@ -16,9 +16,7 @@ fn fuzz(damaged: impl Fn(&mut Rng) -> Vec<u8>) {
     for seed in 0..cases {
         let bytes = damaged(&mut Rng::with_seed(seed));
         let outcome = catch_unwind(|| {
-            Recording::read(&bytes[..])
-                .map(|recording| exercise(&recording))
-                .is_ok()
+            Recording::read(&bytes[..]).map(|recording| exercise(&recording)).is_ok()
         });
         accepted += u64::from(outcome.unwrap_or_else(|_| panic!("seed {seed}")));
     }
@@ -29,10 +27,7 @@ fn fuzz(damaged: impl Fn(&mut Rng) -> Vec<u8>) {
 fn exercise(recording: &Recording) {
     let inspection = recording.inspect_since(recording);
     for device in &inspection.devices {
-        let peak = device.peak;
-        let parts =
-            peak.in_use_bytes + peak.withheld_bytes + peak.fragmented_bytes + peak.cached_bytes;
-        assert_eq!(parts, device.peak_reserved_bytes);
+        assert!(device.peak.reserved_bytes() <= device.peak_reserved_bytes);
         let trace = recording.trace(Some(device.device)).unwrap();
         assert!(
             (device.peak_live_bytes..=device.peak_reserved_bytes).contains(&trace.peak_live_bytes)
@@ -45,12 +40,8 @@ fn exercise(recording: &Recording) {
 
 #[test]
 fn damaged_bytes_never_panic() {
-    let originals = [
-        "never_waited.protocol2",
-        "never_waited.protocol5",
-        "expandable",
-    ]
-    .map(unzipped);
+    let originals =
+        ["never_waited.protocol2", "never_waited.protocol5", "expandable"].map(unzipped);
     fuzz(|rng| {
         let mut bytes = rng.choice(&originals).unwrap().clone();
         for _ in 0..rng.u8(1..5) {

@@ -6,14 +6,8 @@ use serde_json::{Value, json};
 /// Pickles JSON, sharing nothing.
 pub fn pickle(value: &Value) -> Vec<u8> {
     fn body(value: &Value) -> Vec<u8> {
-        let text = |text: &str| {
-            [
-                b"X",
-                &(text.len() as u32).to_le_bytes()[..],
-                text.as_bytes(),
-            ]
-            .concat()
-        };
+        let text =
+            |text: &str| [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat();
         match value {
             Value::Null => b"N".into(),
             Value::Bool(value) => vec![0x89 - u8::from(*value)],
@@ -21,16 +15,11 @@ pub fn pickle(value: &Value) -> Vec<u8> {
                 [&b"\x8a\x10"[..], &number.as_i128().unwrap().to_le_bytes()].concat()
             }
             Value::String(string) => text(string),
-            Value::Array(items) => [
-                b"](".into(),
-                items.iter().flat_map(body).collect(),
-                vec![b'e'],
-            ]
-            .concat(),
+            Value::Array(items) => {
+                [b"](".into(), items.iter().flat_map(body).collect(), vec![b'e']].concat()
+            }
             Value::Object(items) => {
-                let items = items
-                    .iter()
-                    .flat_map(|(key, value)| [text(key), body(value)].concat());
+                let items = items.iter().flat_map(|(key, value)| [text(key), body(value)].concat());
                 [b"}(".into(), items.collect(), vec![b'u']].concat()
             }
         }
@@ -74,10 +63,8 @@ impl Job {
             .iter()
             .enumerate()
             .filter(|(_, s)| s.state == "inactive" && s.size >= bytes);
-        let at = fits
-            .min_by_key(|(_, segment)| segment.size)
-            .map(|(at, _)| at)
-            .unwrap_or_else(|| {
+        let at =
+            fits.min_by_key(|(_, segment)| segment.size).map(|(at, _)| at).unwrap_or_else(|| {
                 self.next_address += 1 << 36;
                 let address = self.next_address;
                 self.log("segment_alloc", address, bytes, &frames);
@@ -92,13 +79,8 @@ impl Job {
             });
         let Segment { address, size, .. } = self.segments[at];
         self.log("alloc", address, bytes, &frames);
-        self.segments[at] = Segment {
-            address,
-            size,
-            state: "active_allocated",
-            requested: bytes,
-            frames,
-        };
+        self.segments[at] =
+            Segment { address, size, state: "active_allocated", requested: bytes, frames };
         address
     }
 
@@ -107,11 +89,7 @@ impl Job {
     }
 
     fn change(&mut self, address: u64, action: &str, state: &'static str) {
-        let segment = self
-            .segments
-            .iter_mut()
-            .find(|segment| segment.address == address)
-            .unwrap();
+        let segment = self.segments.iter_mut().find(|segment| segment.address == address).unwrap();
         segment.state = state;
         let (size, frames) = (segment.requested, segment.frames.clone());
         self.log(action, address, size, &frames);
@@ -136,18 +114,15 @@ impl Job {
     }
 
     pub fn empty_cache(&mut self) {
-        for segment in self
-            .segments
-            .extract_if(.., |segment| segment.state == "inactive")
-            .collect::<Vec<_>>()
+        for segment in
+            self.segments.extract_if(.., |segment| segment.state == "inactive").collect::<Vec<_>>()
         {
             self.log("segment_free", segment.address, segment.size, &json!([]));
         }
     }
 
     pub fn run_out(&mut self, bytes: u64, device_free: u64) {
-        self.events
-            .push(json!({"action": "oom", "size": bytes, "device_free": device_free}));
+        self.events.push(json!({"action": "oom", "size": bytes, "device_free": device_free}));
     }
 
     pub fn snapshot(&self) -> Value {

@@ -3,6 +3,7 @@
 mod diagnosis;
 mod fuzz;
 mod job;
+mod own_runs;
 mod pages;
 mod reading;
 mod recordings;
@@ -14,11 +15,7 @@ use ebbtide_trace::Recording;
 const MIB: u64 = 1 << 20;
 
 fn fixture_path(name: &str) -> PathBuf {
-    format!(
-        "{}/tests/snapshots/{name}.pickle.gz",
-        env!("CARGO_MANIFEST_DIR")
-    )
-    .into()
+    format!("{}/tests/snapshots/{name}.pickle.gz", env!("CARGO_MANIFEST_DIR")).into()
 }
 
 fn fixture(name: &str) -> Recording {

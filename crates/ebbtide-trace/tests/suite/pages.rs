@@ -25,11 +25,8 @@ fn comparison(text: &str) -> Comparison {
         timeline: fixture("record_stream").timeline(),
         ..ComparedMode::default()
     };
-    let failed = ComparedMode {
-        failure: Some(text.into()),
-        baseline: true,
-        ..ComparedMode::default()
-    };
+    let failed =
+        ComparedMode { failure: Some(text.into()), baseline: true, ..ComparedMode::default() };
     Comparison {
         title: text.into(),
         facts: vec![(text.into(), text.into())],
@@ -43,11 +40,9 @@ fn comparison(text: &str) -> Comparison {
 #[test]
 fn names_stay_text_in_pages_charts_and_the_terminal() {
     let inspection = leak_named_with_markup().inspect();
-    for page in [
-        inspection.html(MARKUP),
-        comparison(MARKUP).html(),
-        comparison(MARKUP).peak_chart_svg(),
-    ] {
+    for page in
+        [inspection.html(MARKUP), comparison(MARKUP).html(), comparison(MARKUP).peak_chart_svg()]
+    {
         assert!(
             page.contains("&quot;&#39;&gt;&lt;img")
                 && !page.contains("<img")
@@ -91,11 +86,7 @@ fn pages_work_in_headless_chromium_in_light_and_dark() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("page.html");
     for (page, scheme, background) in [
-        (
-            leak_named_with_markup().inspect().html(MARKUP),
-            1,
-            "rgb(247, 248, 250)",
-        ),
+        (leak_named_with_markup().inspect().html(MARKUP), 1, "rgb(247, 248, 250)"),
         (comparison(MARKUP).html(), 0, "rgb(18, 22, 27)"),
     ] {
         std::fs::write(&path, page.replace("</body>", PROBE)).unwrap();
@@ -108,24 +99,13 @@ fn pages_work_in_headless_chromium_in_light_and_dark() {
                 "--dump-dom",
             ])
             .arg(format!("--blink-settings=preferredColorScheme={scheme}"))
-            .arg(format!(
-                "--user-data-dir={}",
-                folder.path().join("profile").display()
-            ))
+            .arg(format!("--user-data-dir={}", folder.path().join("profile").display()))
             .arg(format!("file://{}", path.display()))
             .output()
             .expect("install chromium, or name it in CHROMIUM");
         let dom = String::from_utf8_lossy(&output.stdout);
-        let seen = dom
-            .split("data-seen=\"")
-            .nth(1)
-            .and_then(|rest| rest.split('"').next());
+        let seen = dom.split("data-seen=\"").nth(1).and_then(|rest| rest.split('"').next());
         let expected = format!("tip=true chart=true images=0 overflow=false {background}");
-        assert_eq!(
-            seen,
-            Some(&*expected),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        assert_eq!(seen, Some(&*expected), "{}", String::from_utf8_lossy(&output.stderr));
     }
 }

@@ -13,31 +13,18 @@ fn refusal(bytes: &[u8]) -> String {
 #[test]
 fn every_protocol_and_either_compression_gives_the_same_answer() {
     let expected = json_of(&fixture("never_waited"));
-    assert_eq!(
-        json_of(&Recording::read(&unzipped("never_waited")[..]).unwrap()),
-        expected
-    );
+    assert_eq!(json_of(&Recording::read(&unzipped("never_waited")[..]).unwrap()), expected);
     for protocol in [2, 3, 5] {
-        assert_eq!(
-            json_of(&fixture(&format!("never_waited.protocol{protocol}"))),
-            expected
-        );
+        assert_eq!(json_of(&fixture(&format!("never_waited.protocol{protocol}"))), expected);
     }
 }
 
 #[test]
 fn a_file_cut_anywhere_is_called_cut_off() {
-    for whole in [
-        unzipped("healthy"),
-        std::fs::read(fixture_path("healthy")).unwrap(),
-    ] {
+    for whole in [unzipped("healthy"), std::fs::read(fixture_path("healthy")).unwrap()] {
         for length in (2..whole.len()).rev().step_by(37) {
             let result = Recording::read(&whole[..length]);
-            assert!(
-                matches!(result, Err(Error::CutOff)),
-                "at {length}: {:?}",
-                result.err()
-            );
+            assert!(matches!(result, Err(Error::CutOff)), "at {length}: {:?}", result.err());
         }
     }
 }
@@ -85,27 +72,15 @@ fn other_kinds_of_file_are_named() {
 fn a_bad_field_is_named_with_its_place() {
     let history = |event| json!({"device_traces": [[], [{"action": "snapshot"}, event]]});
     for (snapshot, cause) in [
-        (
-            history(json!({"action": "alloc", "addr": 1})),
-            "device_traces[1][1]: `size` is missing",
-        ),
-        (
-            history(json!({"action": "alloc", "addr": 1, "size": -1})),
-            "`size` is not an integer",
-        ),
-        (
-            history(json!({"action": "alloc", "addr": 1, "size": u64::MAX})),
-            "add up",
-        ),
+        (history(json!({"action": "alloc", "addr": 1})), "device_traces[1][1]: `size` is missing"),
+        (history(json!({"action": "alloc", "addr": 1, "size": -1})), "`size` is not an integer"),
+        (history(json!({"action": "alloc", "addr": 1, "size": u64::MAX})), "add up"),
         (json!({"segments": 3}), "`segments` is not a list"),
         (
             json!({"segments": [{"address": 0, "total_size": 1, "blocks": [7]}]}),
             "segments[0]: blocks[0]",
         ),
-        (
-            json!({"segments": [], "ebbtide": {"version": 2}}),
-            "format version 2",
-        ),
+        (json!({"segments": [], "ebbtide": {"version": 2}}), "format version 2"),
     ] {
         let message = refusal(&pickle(&snapshot));
         assert!(message.contains(cause), "{message}");
@@ -129,22 +104,10 @@ fn nesting_strings_and_memo_indices_are_bounded() {
 #[test]
 fn sharing_cannot_multiply_the_work() {
     let shared = |value: &[u8], memo: u8| {
-        [
-            b"](",
-            value,
-            &[b'q', memo],
-            &[b'h', memo].repeat(2000),
-            b"e",
-        ]
-        .concat()
+        [b"](", value, &[b'q', memo], &[b'h', memo].repeat(2000), b"e"].concat()
     };
     let history = shared(b"}\x8c\x06action\x8c\x01?s", 0);
-    let bomb = [
-        b"\x80\x04}\x8c\x0ddevice_traces",
-        &shared(&history, 1)[..],
-        b"s.",
-    ]
-    .concat();
+    let bomb = [b"\x80\x04}\x8c\x0ddevice_traces", &shared(&history, 1)[..], b"s."].concat();
     assert!(refusal(&bomb).contains("shared values expand"));
 }
 
@@ -152,12 +115,7 @@ fn sharing_cannot_multiply_the_work() {
 fn an_oversized_file_is_refused_unread() {
     let sparse = tempfile::NamedTempFile::new().unwrap();
     sparse.as_file().set_len(5 << 30).unwrap();
-    assert!(
-        Recording::open(sparse.path())
-            .unwrap_err()
-            .to_string()
-            .contains("limit is 4 GiB")
-    );
+    assert!(Recording::open(sparse.path()).unwrap_err().to_string().contains("limit is 4 GiB"));
 }
 
 #[test]
@@ -166,8 +124,7 @@ fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     let path = folder.path().join("report");
     write_whole(&path, |out| out.write_all(b"old")).unwrap();
     write_whole(&path, |out| {
-        out.write_all(b"new")
-            .and(Err(std::io::ErrorKind::StorageFull.into()))
+        out.write_all(b"new").and(Err(std::io::ErrorKind::StorageFull.into()))
     })
     .unwrap_err();
     assert_eq!(std::fs::read(&path).unwrap(), b"old");

@@ -45,8 +45,9 @@ pub(crate) struct StreamInner {
     /// Whether a capture could be under way, ours or the application's.
     pub may_capture: AtomicBool,
     pub capture: Mutex<Option<Session>>,
-    pub device: Arc<DeviceStream>,
+    /// Dropped before `device`: the backend's last drop leaves the thread's context alone.
     pub cuda: Option<Arc<CudaStream>>,
+    pub device: Arc<DeviceStream>,
 }
 
 /// The backend's stream, which lasts for as long as any thread might put a fence on it.
@@ -109,7 +110,7 @@ impl Stream {
         });
         let count = state.streams.len().max(id.index() + 1);
         state.streams.resize_with(count, StreamSlot::default);
-        let slot = StreamSlot { device: Some(device), handle: Arc::downgrade(&inner) };
+        let slot = StreamSlot { device: Some(device), handle: Arc::downgrade(&inner), buffers: 0 };
         let replaced = std::mem::replace(&mut state.streams[id.index()], slot);
         drop(state);
         drop(replaced);
@@ -168,11 +169,12 @@ impl Stream {
         {
             return Ok(Buffer::new(self, capture.allocate(request)?, len));
         }
-        let at_hand = self.shared().state().heap.allocate(&request);
-        let served = match at_hand {
-            Some(served) => served,
-            None => self.shared().allocate_slowly(&request, Some((self.inner.id, self.inner.raw)))?,
-        };
+        let mut state = self.shared().state();
+        if let Some(served) = state.heap.allocate(&request) {
+            return Ok(Buffer::counted_in(&mut state, self, served, len));
+        }
+        drop(state);
+        let served = self.shared().allocate_slowly(&request, Some((self.inner.id, self.raw())))?;
         Ok(Buffer::new(self, served, len))
     }
 

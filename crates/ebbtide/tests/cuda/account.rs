@@ -27,10 +27,7 @@ fn without_a_gpu_the_account_is_the_allocators_three_exact_lines() -> Outcome {
 
         let account = runtime.charge("a library", || runtime.account())?;
         assert_eq!(account.basis, AccountBasis::Allocator);
-        assert_eq!(
-            (account.bytes("live"), account.bytes("pending")),
-            (3 * MIB, 5 * MIB)
-        );
+        assert_eq!((account.bytes("live"), account.bytes("pending")), (3 * MIB, 5 * MIB));
         assert_eq!(account.process_bytes, runtime.stats().reserved_bytes);
         assert!(account.lines.len() == 3 && account.lines.iter().all(|line| line.exact));
     }
@@ -48,10 +45,7 @@ fn a_cache_of_the_budgets_size_leaves_room_for_the_largest_batch_and_no_more() -
         drop(stream.alloc::<u8>(32 << 20)?);
 
         let budget = runtime.budget()?;
-        assert_eq!(
-            (budget.bytes, budget.transient_bytes),
-            (128 * MIB, 32 * MIB)
-        );
+        assert_eq!((budget.bytes, budget.transient_bytes), (128 * MIB, 32 * MIB));
         let _cache = stream.alloc::<u8>(budget.bytes as usize)?;
         let _batch = stream.alloc::<u8>(32 << 20)?;
         assert_eq!(runtime.budget()?.available_bytes, 0);
@@ -64,9 +58,7 @@ fn the_budget_leaves_the_headroom_free() -> Outcome {
     let builder = Runtime::builder().backend(BackendKind::Sim);
     let headroom = builder.clone().open()?.account()?.device_free_bytes - 512 * MIB;
     let runtime = builder.set("headroom", &headroom.to_string()).open()?;
-    let _cache = runtime
-        .stream()?
-        .alloc::<u8>(runtime.budget()?.bytes as usize)?;
+    let _cache = runtime.stream()?.alloc::<u8>(runtime.budget()?.bytes as usize)?;
     assert_eq!(runtime.account()?.device_free_bytes, headroom);
     Ok(())
 }
@@ -84,13 +76,9 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
         let runtime = on_gpu().open()?;
         let stream = runtime.stream()?;
         let (context, module) = (runtime.cuda_context()?, nvrtc::compile_ptx(MODULE)?);
-        let _kernel = runtime.charge("loaded modules", || {
-            context.load_module(module)?.load_function("look_up")
-        })?;
-        let (x, mut y) = (
-            stream.upload(&vec![1.0; SIDE * SIDE])?,
-            stream.alloc(SIDE * SIDE)?,
-        );
+        let _kernel = runtime
+            .charge("loaded modules", || context.load_module(module)?.load_function("look_up"))?;
+        let (x, mut y) = (stream.upload(&vec![1.0; SIDE * SIDE])?, stream.alloc(SIDE * SIDE)?);
         let _blas = runtime.charge("cuBLAS", || -> Outcome<_> {
             let blas = CudaBlas::new(stream.cuda_stream()?.clone())?;
             square_gemm(&blas, SIDE, &x, &x, &mut y)?;
@@ -100,14 +88,11 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
 
         // No warm-up: NCCL takes much of its memory in the first collective.
         let comm = process.join(&runtime, "id")?;
-        comm.all_reduce(&stream, &mut y, Reduce::Sum)?
-            .wait(&stream)?;
+        comm.all_reduce(&stream, &mut y, Reduce::Sum)?.wait(&stream)?;
         let gathered = stream.alloc(2 * x.len())?;
         comm.all_gather(&stream, &x, gathered)?.wait(&stream)?;
         let (graph, ()) = stream.capture(&runtime.graph_pool(), || {
-            comm.all_reduce(&stream, &mut y, Reduce::Sum)?
-                .wait(&stream)
-                .map(drop)
+            comm.all_reduce(&stream, &mut y, Reduce::Sum)?.wait(&stream).map(drop)
         })?;
         graph.launch(&stream)?;
         assert_eq!(stream.read(&y)?[0], 4.0 * SIDE as f32);
@@ -116,34 +101,21 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
         let before = runtime.account()?;
         eprintln!("{before}");
         process.meet("measured")?;
-        let _taken = stream.alloc::<u8>(process.rank * (2 << 30))?;
+        let _taken = (process.rank == 1).then(|| stream.alloc::<u8>(2 << 30)).transpose()?;
         process.meet("taken")?;
         let after = runtime.account()?;
         process.meet("measured again")?;
 
         assert_eq!(before.basis, AccountBasis::PerProcess);
         assert_adds_up(&before);
-        for name in [
-            "live",
-            "CUDA context",
-            "loaded modules",
-            "cuBLAS",
-            "NCCL",
-            "driver's pool",
-        ] {
+        for name in ["live", "CUDA context", "loaded modules", "cuBLAS", "NCCL", "driver's pool"] {
             assert!(before.bytes(name) > 0, "nothing is charged to {name}");
         }
         assert!(before.bytes("unattributed") * 50 < before.process_bytes);
-        assert!(
-            after.bytes("unattributed") * 50 < before.process_bytes,
-            "\n{after}"
-        );
+        assert!(after.bytes("unattributed") * 50 < before.process_bytes, "\n{after}");
         if process.rank == 0 {
             assert_eq!(after.lines, before.lines);
-            assert!(
-                after.others_bytes >= before.others_bytes + 2000 * MIB,
-                "\n{after}"
-            );
+            assert!(after.others_bytes >= before.others_bytes + 2000 * MIB, "\n{after}");
         }
         Ok(())
     })
@@ -154,25 +126,15 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
 fn without_nvml_the_account_says_that_it_is_device_wide() -> Outcome {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("libnvidia-ml.so.1"), "not a library")?;
-    in_processes(
-        1,
-        &[("EBBTIDE_LIBRARY_PATH", folder.path().as_ref())],
-        |_| {
-            let (runtime, second) = (on_gpu().open()?, on_gpu().open()?);
-            let _ours = runtime.stream()?.alloc::<u8>(64 << 20)?;
-            let _theirs = second.stream()?.alloc::<u8>(128 << 20)?;
-            let account = runtime.account()?;
-            assert!(
-                matches!(account.basis, AccountBasis::DeviceWide(_)),
-                "\n{account}"
-            );
-            assert_eq!(account.bytes("live"), 64 * MIB);
-            assert_eq!(
-                account.bytes("other runtimes"),
-                second.stats().reserved_bytes
-            );
-            assert_adds_up(&account);
-            Ok(())
-        },
-    )
+    in_processes(1, &[("EBBTIDE_LIBRARY_PATH", folder.path().as_ref())], |_| {
+        let (runtime, second) = (on_gpu().open()?, on_gpu().open()?);
+        let _ours = runtime.stream()?.alloc::<u8>(64 << 20)?;
+        let _theirs = second.stream()?.alloc::<u8>(128 << 20)?;
+        let account = runtime.account()?;
+        assert!(matches!(account.basis, AccountBasis::DeviceWide(_)), "\n{account}");
+        assert_eq!(account.bytes("live"), 64 * MIB);
+        assert_eq!(account.bytes("other runtimes"), second.stats().reserved_bytes);
+        assert_adds_up(&account);
+        Ok(())
+    })
 }

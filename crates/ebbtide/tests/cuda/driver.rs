@@ -51,22 +51,14 @@ fn the_legacy_stream_works_and_the_per_thread_stream_cannot_be_attached() -> Out
         legacy.fill(&mut wide, 5 << 32 | 5)?;
         let gate = legacy.hold()?;
         legacy.fill(&mut wide.slice_mut(1..1000)?, 1 << 40 | 3)?;
-        assert_eq!(
-            other.read(&other.upload(&[1u8, 2])?)?,
-            [1, 2],
-            "a hold stops one stream"
-        );
+        assert_eq!(other.read(&other.upload(&[1u8, 2])?)?, [1, 2], "a hold stops one stream");
         assert!(!legacy.fence()?.is_finished()?);
         drop(gate);
 
         let mut expected = [5 << 32 | 5; 1001];
         expected[1..1000].fill(1 << 40 | 3);
         assert_eq!(other.read(&wide)?, expected);
-        assert_eq!(
-            per_thread.clone_dtoh(&wide)?,
-            expected,
-            "it still works, by waiting"
-        );
+        assert_eq!(per_thread.clone_dtoh(&wide)?, expected, "it still works, by waiting");
         Ok(())
     })
 }

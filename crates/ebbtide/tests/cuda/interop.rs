@@ -106,9 +106,7 @@ fn allocating_and_reducing_are_safe_inside_a_capture_that_cudarc_began() -> Outc
         let y = comm.all_reduce(&stream, y, Reduce::Sum)?.wait(&stream)?;
         stream.copy(&y, &mut output)?;
         drop(y);
-        let graph = theirs
-            .end_capture(CUgraphInstantiate_flags(0))?
-            .ok_or("no graph")?;
+        let graph = theirs.end_capture(CUgraphInstantiate_flags(0))?.ok_or("no graph")?;
 
         for round in 1..4 {
             runtime.trim()?;

@@ -14,13 +14,8 @@ use crate::{Outcome, on_gpu};
 /// The files mapped into this process whose names contain `part`.
 fn mapped(part: &str) -> Outcome<BTreeSet<String>> {
     let maps = fs::read_to_string("/proc/self/maps")?;
-    let files = maps
-        .lines()
-        .filter_map(|line| Some(&line[line.find('/')?..]));
-    Ok(files
-        .filter(|file| file.contains(part))
-        .map(str::to_owned)
-        .collect())
+    let files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    Ok(files.filter(|file| file.contains(part)).map(str::to_owned).collect())
 }
 
 #[test]
@@ -30,48 +25,28 @@ fn a_broken_or_wrong_library_is_an_error_that_names_it() -> Outcome {
     let some_library = mapped("/libc.so")?.pop_first().ok_or("no libc")?;
     std::os::unix::fs::symlink(some_library, folder.path().join("libnccl.so.2"))?;
 
-    in_processes(
-        1,
-        &[("EBBTIDE_LIBRARY_PATH", folder.path().as_ref())],
-        |_| {
-            let refusal = cuda::load(Library::Nccl).unwrap_err().to_string();
-            assert!(refusal.contains("libnccl.so.2") && refusal.contains("some other library"));
-            assert!(matches!(
-                cuda::device_count(),
-                Err(Error::MissingLibrary { .. })
-            ));
-            assert!(matches!(on_gpu().open(), Err(Error::MissingLibrary { .. })));
+    in_processes(1, &[("EBBTIDE_LIBRARY_PATH", folder.path().as_ref())], |_| {
+        let refusal = cuda::load(Library::Nccl).unwrap_err().to_string();
+        assert!(refusal.contains("libnccl.so.2") && refusal.contains("some other library"));
+        assert!(matches!(cuda::device_count(), Err(Error::MissingLibrary { .. })));
+        assert!(matches!(on_gpu().open(), Err(Error::MissingLibrary { .. })));
 
-            let fallback = Runtime::builder().open()?;
-            assert_eq!(fallback.device().backend, BackendKind::Host);
-            assert!(fallback.backend_reason().contains("libcuda.so.1"));
-            Ok(())
-        },
-    )
+        let fallback = Runtime::builder().open()?;
+        assert_eq!(fallback.device().backend, BackendKind::Host);
+        assert!(fallback.backend_reason().contains("libcuda.so.1"));
+        Ok(())
+    })
 }
 
 #[test]
 fn an_operator_overrides_the_program_and_is_warned_of_a_misspelt_variable() -> Outcome {
-    let variables = [
-        ("EBBTIDE_CONF", "limit:64M"),
-        ("EBBTIDE_CONFIG", "limit:1G"),
-    ];
+    let variables = [("EBBTIDE_CONF", "limit:64M"), ("EBBTIDE_CONFIG", "limit:1G")];
     in_processes(1, &variables.map(|(k, v)| (k, OsStr::new(v))), |_| {
-        let runtime = Runtime::builder()
-            .backend(BackendKind::Host)
-            .limit("1GiB")
-            .open()?;
+        let runtime = Runtime::builder().backend(BackendKind::Host).limit("1GiB").open()?;
         let refused = runtime.stream()?.alloc::<u8>(65 << 20);
         assert!(matches!(refused, Err(Error::OutOfMemory(_))));
-        assert_eq!(
-            runtime.settings().entries()[0].source,
-            SettingSource::Environment
-        );
-        assert!(
-            Settings::misspelt_variables()
-                .concat()
-                .contains("\"EBBTIDE_CONFIG\" is ignored")
-        );
+        assert_eq!(runtime.settings().entries()[0].source, SettingSource::Environment);
+        assert!(Settings::misspelt_variables().concat().contains("\"EBBTIDE_CONFIG\" is ignored"));
         Ok(())
     })
 }
@@ -92,15 +67,9 @@ fn nccl_loads_only_when_needed_and_cudarc_uses_the_copy_that_was_found() -> Outc
 
         let found = cuda::load(Library::Nccl)?;
         eprintln!("{found:?}");
-        assert_eq!(
-            mapped("libnccl.so")?,
-            [found.path.display().to_string()].into()
-        );
+        assert_eq!(mapped("libnccl.so")?, [found.path.display().to_string()].into());
         let code = nccl::result::get_nccl_version().map_err(|_| "no version")?;
-        assert_eq!(
-            found.version,
-            format!("2.{}.{}", code / 100 % 100, code % 100)
-        );
+        assert_eq!(found.version, format!("2.{}.{}", code / 100 % 100, code % 100));
         Ok(())
     })
 }

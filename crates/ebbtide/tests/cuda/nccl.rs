@@ -32,10 +32,7 @@ fn a_join_that_a_rank_never_reaches_ends_and_the_next_one_works() -> Outcome {
         let runtime = on_gpu().open()?;
         let hasty = on_gpu().set("join_deadline", "2s").open()?;
         let lonely = Communicator::join(&hasty, CommId::new(&hasty)?, 0, 2);
-        assert_eq!(
-            cause(lonely),
-            FailureCause::Deadline(Duration::from_secs(2))
-        );
+        assert_eq!(cause(lonely), FailureCause::Deadline(Duration::from_secs(2)));
         assert_eq!(count_ranks(&runtime, &process.join(&runtime, "id")?)?, 1);
         Ok(())
     })
@@ -78,20 +75,13 @@ fn registered_pools_reduce_correctly_and_a_split_reorders_ranks() -> Outcome {
             comm.register(&pool, how)?;
             let (mut x, y) = (pool.alloc(&stream, 1 << 20)?, pool.alloc(&stream, 1 << 20)?);
             stream.fill(&mut x, 1.5f32)?;
-            let y = comm
-                .all_reduce_into(&stream, &x, y, Reduce::Sum)?
-                .synchronize()?;
+            let y = comm.all_reduce_into(&stream, &x, y, Reduce::Sum)?.synchronize()?;
             let sum = 1.5 * process.world as f32;
-            assert!(
-                stream.read(&y)?.iter().all(|&value| value == sum),
-                "{how:?}"
-            );
+            assert!(stream.read(&y)?.iter().all(|&value| value == sum), "{how:?}");
         }
 
         let last = process.world - 1;
-        let reversed = comm
-            .split(Some(0), (last - process.rank).try_into()?)?
-            .ok_or("left out")?;
+        let reversed = comm.split(Some(0), (last - process.rank).try_into()?)?.ok_or("left out")?;
         assert_eq!(reversed.rank(), last - process.rank);
         let mine = stream.upload(&[process.rank as u8])?;
         let roots = reversed.broadcast(&stream, mine, 0)?.synchronize()?;

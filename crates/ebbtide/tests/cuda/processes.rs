@@ -10,7 +10,7 @@ use ebbtide::{CommId, Communicator, Runtime};
 
 use crate::Outcome;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(40);
 
 pub struct Process {
     pub rank: usize,
@@ -27,11 +27,7 @@ pub fn in_processes(
 ) -> Outcome {
     if let (Ok(rank), Some(folder)) = (env::var("TEST_RANK"), env::var_os("TEST_FOLDER")) {
         let (rank, folder) = (rank.parse()?, PathBuf::from(folder));
-        let process = Process {
-            rank,
-            world,
-            folder,
-        };
+        let process = Process { rank, world, folder };
         body(&process)?;
         return process.post(&format!("passed-{rank}"), &[]);
     }
@@ -57,10 +53,7 @@ pub fn in_processes(
         let status = wait_for(|| child.try_wait().ok().flatten());
         _ = child.kill();
         let passed = folder.path().join(format!("passed-{rank}")).exists();
-        assert!(
-            passed && child.wait()?.success(),
-            "rank {rank} ended with {status:?}"
-        );
+        assert!(passed && child.wait()?.success(), "rank {rank} ended with {status:?}");
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! A bounded record of what the allocator did.
 
 use std::backtrace::Backtrace;
-use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -99,28 +98,80 @@ pub struct Event {
     pub origin: Option<Origin>,
 }
 
+/// What happened, in a form that is cheap for the fast path to write.
+pub(crate) enum Happening {
+    Alloc,
+    /// Both halves of a free.
+    Free,
+    Other(Box<(Action, Option<Origin>)>),
+}
+
+struct Entry {
+    nanoseconds: u64,
+    address: u64,
+    bytes: u64,
+    stream: u64,
+    origin: Option<(&'static Location<'static>, &'static str)>,
+    happening: Happening,
+}
+
+/// A ring of entries, each of which stands for one or two events.
 pub(crate) struct History {
-    pub events: VecDeque<Event>,
-    pub overwritten: u64,
+    entries: Vec<Entry>,
+    oldest: usize,
     capacity: usize,
+    events_seen: u64,
     began: Instant,
 }
 
 impl History {
     pub fn new(capacity: usize) -> Self {
         let capacity = capacity.max(1);
-        Self { events: VecDeque::new(), overwritten: 0, capacity, began: Instant::now() }
+        Self { entries: Vec::new(), oldest: 0, capacity, events_seen: 0, began: Instant::now() }
     }
 
-    pub fn now(&self) -> Duration {
-        self.began.elapsed()
-    }
-
-    pub fn push(&mut self, event: Event) {
-        if self.events.len() == self.capacity {
-            self.events.pop_front();
-            self.overwritten += 1;
+    /// `origin` serves an allocation or a free; any other happening carries its own.
+    #[inline]
+    pub fn push(
+        &mut self,
+        happening: Happening,
+        (address, bytes): (u64, u64),
+        stream: u64,
+        origin: Option<&Origin>,
+    ) {
+        self.events_seen += if matches!(happening, Happening::Free) { 2 } else { 1 };
+        let nanoseconds = self.began.elapsed().as_nanos() as u64;
+        let origin = origin.map(|origin| (origin.site, origin.tag));
+        let entry = Entry { nanoseconds, address, bytes, stream, origin, happening };
+        if self.entries.len() < self.capacity {
+            return self.entries.push(entry);
         }
-        self.events.push_back(event);
+        self.entries[self.oldest] = entry;
+        self.oldest = if self.oldest + 1 == self.capacity { 0 } else { self.oldest + 1 };
+    }
+
+    /// The latest events, oldest first, and the number before them that are forgotten.
+    pub fn events(&self) -> (Vec<Event>, u64) {
+        let (newer, older) = self.entries.split_at(self.oldest);
+        let mut events = Vec::with_capacity(self.entries.len());
+        for entry in older.iter().chain(newer) {
+            let Entry { address, bytes, stream, .. } = *entry;
+            let time = Duration::from_nanos(entry.nanoseconds);
+            let mut add = |action, origin| {
+                events.push(Event { time, action, address, bytes, stream, origin })
+            };
+            let origin = entry.origin.map(|(site, tag)| Origin::new(site, tag, None));
+            match &entry.happening {
+                Happening::Alloc => add(Action::Alloc, origin),
+                Happening::Free => {
+                    add(Action::FreeRequested(None), origin.clone());
+                    add(Action::FreeCompleted, origin);
+                }
+                Happening::Other(other) => add(other.0, other.1.clone()),
+            }
+        }
+        events.drain(..events.len().saturating_sub(self.capacity));
+        let forgotten = self.events_seen - events.len() as u64;
+        (events, forgotten)
     }
 }

@@ -96,7 +96,8 @@ impl Stream {
         loop {
             let mut state = self.shared().state();
             let heap = &mut state.heap;
-            let mut conflicts = blocks.iter().map(|&(block, kind)| heap.conflict(block, stream, kind));
+            let mut conflicts =
+                blocks.iter().map(|&(block, kind)| heap.conflict(block, stream, kind));
             let Some(stamp) = conflicts.find_map(Result::transpose).transpose()? else {
                 blocks.iter().for_each(|&(block, kind)| heap.begin_access(block, stream, kind));
                 return Ok(());

@@ -2,23 +2,52 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
 
 use ebbtide_core::BlockId;
 
 use crate::backend::AccessKind;
+use crate::runtime::State;
 use crate::{Access, Element, Error, Result, Stream};
 
 /// A block, and the stream that allocated it.
+///
+/// All of a stream's buffers share one reference to it, which the first takes and the last gives
+/// up. They are counted under the allocator's lock, which saves an atomic operation on each.
 pub(crate) struct Storage {
-    pub stream: Stream,
+    pub stream: ManuallyDrop<Stream>,
     pub block: BlockId,
+}
+
+impl Storage {
+    #[inline]
+    fn new(state: &mut State, stream: &Stream, block: BlockId) -> Self {
+        let buffers = &mut state.streams[stream.inner.id.index()].buffers;
+        if *buffers == 0 {
+            std::mem::forget(stream.clone());
+        }
+        *buffers += 1;
+        // SAFETY: the shared reference keeps the stream alive while this copy is counted, and only
+        // the last copy is ever dropped.
+        Self { stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }), block }
+    }
 }
 
 impl Drop for Storage {
     #[inline]
     fn drop(&mut self) {
-        self.stream.shared().state().heap.free(self.block);
+        let mut state = self.stream.shared().state();
+        state.heap.free(self.block);
+        let buffers = &mut state.streams[self.stream.inner.id.index()].buffers;
+        *buffers -= 1;
+        let last = *buffers == 0;
+        drop(state);
+        if last {
+            // SAFETY: this gives up the shared reference, which no other copy is left to use. A
+            // buffer made from now on takes a new one, through a handle of its own.
+            unsafe { ManuallyDrop::drop(&mut self.stream) };
+        }
     }
 }
 
@@ -77,9 +106,19 @@ pub trait Writable: Readable {
 
 impl<T: Element> Buffer<T> {
     #[inline]
-    pub(crate) fn new(stream: &Stream, (block, address): (BlockId, u64), len: usize) -> Self {
-        let storage = Storage { stream: stream.clone(), block };
-        Self { storage, address, len, _element: PhantomData }
+    pub(crate) fn new(stream: &Stream, served: (BlockId, u64), len: usize) -> Self {
+        Self::counted_in(&mut stream.shared().state(), stream, served, len)
+    }
+
+    /// `state` is that of the stream's runtime.
+    #[inline]
+    pub(crate) fn counted_in(
+        state: &mut State,
+        stream: &Stream,
+        (block, address): (BlockId, u64),
+        len: usize,
+    ) -> Self {
+        Self { storage: Storage::new(state, stream, block), address, len, _element: PhantomData }
     }
 
     /// The stream that allocated it.
@@ -191,7 +230,14 @@ macro_rules! readable {
 
         impl<'a, T: Element> fmt::Debug for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}([{}; {}] at {:#x})", $name, T::DTYPE.name(), self.len(), self.address())
+                write!(
+                    f,
+                    "{}([{}; {}] at {:#x})",
+                    $name,
+                    T::DTYPE.name(),
+                    self.len(),
+                    self.address()
+                )
             }
         }
     };

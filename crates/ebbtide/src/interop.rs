@@ -52,21 +52,14 @@ impl Stream {
     /// From then on each allocation asks the driver whether the stream is being captured, which
     /// adds about 20 ns.
     pub fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
-        let stream = self
-            .inner
-            .cuda
-            .as_ref()
-            .ok_or_else(|| not_cuda(self.runtime()))?;
+        let stream = self.inner.cuda.as_ref().ok_or_else(|| not_cuda(self.runtime()))?;
         self.watch_for_captures();
         Ok(stream)
     }
 }
 
 fn not_cuda(runtime: &Runtime) -> Error {
-    Error::Unsupported(format!(
-        "the {} backend has no CUDA handles",
-        runtime.device().backend
-    ))
+    Error::Unsupported(format!("the {} backend has no CUDA handles", runtime.device().backend))
 }
 
 impl<T: Element> View<'_, T> {
@@ -76,8 +69,7 @@ impl<T: Element> View<'_, T> {
     fn for_cudarc<'s>(self, on: &'s CudaStream, kind: AccessKind) -> (CUdeviceptr, SyncOnDrop<'s>) {
         self.lend(on, kind).unwrap_or_else(|error| {
             tracing::error!(%error, "cannot hand a buffer to cudarc");
-            on.context()
-                .record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+            on.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
             (0, SyncOnDrop::Record(None))
         })
     }
@@ -96,15 +88,9 @@ impl<T: Element> View<'_, T> {
             home.synchronize()?;
             return Ok((address, SyncOnDrop::Sync(Some(on))));
         }
-        let known = Stream::find(
-            &runtime.shared.state().streams,
-            RawStream(on.cu_stream() as u64),
-        );
+        let known = Stream::find(&runtime.shared.state().streams, RawStream(on.cu_stream() as u64));
         if let Some(stream) = known {
-            return Ok((
-                self.access(&stream, kind)?.leave_open(),
-                SyncOnDrop::Record(None),
-            ));
+            return Ok((self.access(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
         }
         // Nothing keeps this stream alive for a later fence, so its work must end in this call.
         warn_of_synchronising();

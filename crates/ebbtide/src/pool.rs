@@ -178,7 +178,8 @@ impl Pool {
         shared.release(orders)?;
         let work = shared.state().heap.begin_sleep(self.id())?;
         let pages = shared.state().heap.pages_of(self.id());
-        let outcome = work.iter().try_for_each(|&stamp| shared.wait_on_host(stamp, "a pool's work"));
+        let outcome =
+            work.iter().try_for_each(|&stamp| shared.wait_on_host(stamp, "a pool's work"));
         match outcome.and_then(|()| self.unmap_all(&pages, contents)) {
             Ok(offloaded) => *saved = offloaded,
             Err(error) => {
@@ -243,7 +244,9 @@ impl Pool {
         let (mut handles, mut mapped) = (Vec::new(), 0);
         let mut map_all = || {
             for &(address, bytes, _) in pages {
-                let Some(page) = shared.backend.create_page(bytes, false)? else { return Ok(false) };
+                let Some(page) = shared.backend.create_page(bytes, false)? else {
+                    return Ok(false);
+                };
                 handles.push(page);
                 shared.backend.map(address, bytes, page)?;
                 mapped += 1;
@@ -257,7 +260,9 @@ impl Pool {
         let outcome = map_all();
         let awake = matches!(outcome, Ok(true));
         if !awake {
-            pages[..mapped].iter().for_each(|&(address, bytes, _)| _ = shared.backend.unmap(address, bytes));
+            pages[..mapped]
+                .iter()
+                .for_each(|&(address, bytes, _)| _ = shared.backend.unmap(address, bytes));
             handles.iter().for_each(|&page| _ = shared.release_page(page));
         }
         shared.state().heap.finish_wake(self.id(), awake.then_some(&handles));

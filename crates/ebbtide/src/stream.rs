@@ -119,7 +119,8 @@ impl Stream {
 
     /// The caller must let go of the lock before it drops the result.
     pub(crate) fn find(slots: &[StreamSlot], raw: RawStream) -> Option<Self> {
-        let same = |slot: &&StreamSlot| slot.device.as_ref().is_some_and(|device| device.raw == raw);
+        let same =
+            |slot: &&StreamSlot| slot.device.as_ref().is_some_and(|device| device.raw == raw);
         slots.iter().filter(same).find_map(|slot| slot.handle.upgrade()).map(|inner| Self { inner })
     }
 
@@ -189,9 +190,12 @@ impl Stream {
         // Leaves room to add sizes up without overflow.
         let requested = requested.filter(|&bytes| bytes < 1 << 62);
         match requested.zip(requested.and_then(|bytes| self.shared().rounding.apply(bytes))) {
-            Some((requested, bytes)) => {
-                Ok(Request { lane, bytes, requested, origin: self.shared().origin(Location::caller()) })
-            }
+            Some((requested, bytes)) => Ok(Request {
+                lane,
+                bytes,
+                requested,
+                origin: self.shared().origin(Location::caller()),
+            }),
             None => Err(overflow(len, T::DTYPE.name())),
         }
     }

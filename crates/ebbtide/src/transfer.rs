@@ -41,7 +41,12 @@ impl Stream {
         if !from.is_empty() {
             data.resize(from.len(), bytemuck::Zeroable::zeroed());
             let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
-            backend.download(self.raw(), access.address(), bytemuck::cast_slice_mut(&mut data), deadline)?;
+            backend.download(
+                self.raw(),
+                access.address(),
+                bytemuck::cast_slice_mut(&mut data),
+                deadline,
+            )?;
         }
         Ok(data)
     }

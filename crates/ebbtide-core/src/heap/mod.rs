@@ -28,7 +28,7 @@ pub use reuse::{Advice, Attempt};
 
 use crate::bins::Bins;
 use crate::clock::{Stamp, StreamId};
-use crate::history::{Action, CollectiveId, History, Origin};
+use crate::history::{CollectiveId, History, Origin};
 use crate::policy::Policy;
 use crate::space::{Clean, NIL, NodeId, Space, State};
 use crate::stats::Stats;
@@ -213,7 +213,7 @@ impl Heap {
         record.requested = request.requested;
         record.uses.clear();
         if self.history.is_some() {
-            self.log_block(Action::Alloc, id);
+            self.log_alloc(id);
         }
         (BlockId(id), address)
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::{Heap, Request};
 use crate::clock::StreamId;
-use crate::history::{Action, CollectiveId, Event, History, Holder, Origin};
+use crate::history::{Action, CollectiveId, Happening, History, Holder, Origin};
 use crate::snapshot::{Block, BlockState, Segment, Snapshot, StreamInfo};
 use crate::space::{NodeId, State};
 use crate::stats::{Stats, Usage};
@@ -99,7 +99,8 @@ impl Heap {
             id: self.timeline.serial(stream),
             name: self.timeline.name(stream).to_owned(),
         });
-        let history = self.history.as_ref();
+        let (events, overwritten_events) =
+            self.history.as_ref().map(History::events).unwrap_or_default();
         Snapshot {
             device,
             stats: self.stats(),
@@ -107,8 +108,8 @@ impl Heap {
             pending_budget: Some(self.policy.pending_budget).filter(|&bytes| bytes != u64::MAX),
             streams: streams.collect(),
             segments,
-            events: history.iter().flat_map(|history| &history.events).cloned().collect(),
-            overwritten_events: history.map_or(0, |history| history.overwritten),
+            events,
+            overwritten_events,
         }
     }
 
@@ -158,11 +159,11 @@ impl Heap {
     ) {
         let stream = self.serial(stream);
         if let Some(history) = &mut self.history {
-            history.push(Event { time: history.now(), action, address, bytes, stream, origin });
+            let happening = Happening::Other(Box::new((action, origin)));
+            history.push(happening, (address, bytes), stream, None);
         }
     }
 
-    #[inline(never)]
     pub(super) fn log_block(&mut self, action: Action, id: NodeId) {
         if self.history.is_some() {
             let record = &self.records[id as usize];
@@ -171,14 +172,29 @@ impl Heap {
         }
     }
 
-    /// Both halves of a free, with one reading of the clock.
+    #[inline(never)]
+    pub(super) fn log_alloc(&mut self, id: NodeId) {
+        if !self.log_briefly(Happening::Alloc, id) {
+            self.log_block(Action::Alloc, id);
+        }
+    }
+
     #[inline(never)]
     pub(super) fn log_immediate_free(&mut self, id: NodeId) {
-        self.log_block(Action::FreeRequested(None), id);
-        if let Some(history) = &mut self.history
-            && let Some(requested) = history.events.back()
-        {
-            history.push(Event { action: Action::FreeCompleted, ..requested.clone() });
+        if !self.log_briefly(Happening::Free, id) {
+            self.log_block(Action::FreeRequested(None), id);
+            self.log_block(Action::FreeCompleted, id);
         }
+    }
+
+    /// Returns false if it logged nothing: a backtrace does not fit a brief entry.
+    #[inline]
+    fn log_briefly(&mut self, happening: Happening, id: NodeId) -> bool {
+        let (record, stream) = (&self.records[id as usize], self.serial(self.home_of(id)));
+        let history = self.history.as_mut().filter(|_| record.origin.backtrace.is_none());
+        let Some(history) = history else { return false };
+        let block = (self.space[id].address, record.requested);
+        history.push(happening, block, stream, Some(&record.origin));
+        true
     }
 }

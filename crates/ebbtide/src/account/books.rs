@@ -25,11 +25,7 @@ impl Books {
         let mut charges =
             [CONTEXT, "loaded modules", "cuBLAS", NCCL, "graphs"].map(|name| (name.to_owned(), 0));
         charges[0].1 = reading;
-        Self {
-            charges: charges.into(),
-            open: Vec::new(),
-            last_reading: reading,
-        }
+        Self { charges: charges.into(), open: Vec::new(), last_reading: reading }
     }
 
     /// Returns what [`Books::close`] needs.
@@ -97,10 +93,7 @@ mod tests {
         books.note(630);
         books.close(second);
         books.note(700);
-        assert_eq!(
-            charged(&books),
-            lines([(CONTEXT, 500), ("first", 100), ("second", 23)])
-        );
+        assert_eq!(charged(&books), lines([(CONTEXT, 500), ("first", 100), ("second", 23)]));
     }
 
     #[test]
@@ -111,15 +104,9 @@ mod tests {
             books.note(reading);
             books.close(line);
         }
-        assert_eq!(
-            charged(&books),
-            lines([(CONTEXT, 500), (NCCL, 100), ("mine", 50)])
-        );
+        assert_eq!(charged(&books), lines([(CONTEXT, 500), (NCCL, 100), ("mine", 50)]));
         books.note(610);
-        assert_eq!(
-            charged(&books),
-            lines([(CONTEXT, 500), (NCCL, 100), ("mine", 10)])
-        );
+        assert_eq!(charged(&books), lines([(CONTEXT, 500), (NCCL, 100), ("mine", 10)]));
     }
 
     #[test]

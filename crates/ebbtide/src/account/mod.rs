@@ -19,9 +19,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub fn new(backend: &dyn Backend) -> Self {
         let cuda = (backend as &dyn Any).downcast_ref::<CudaBackend>();
-        Self {
-            meter: cuda.map(|backend| Arc::clone(backend.meter())),
-        }
+        Self { meter: cuda.map(|backend| Arc::clone(backend.meter())) }
     }
 }
 

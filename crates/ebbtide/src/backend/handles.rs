@@ -17,10 +17,7 @@ fn index(handle: u64) -> usize {
 
 impl<T> Handles<T> {
     pub const fn new() -> Self {
-        Self {
-            slots: Vec::new(),
-            vacant: Vec::new(),
-        }
+        Self { slots: Vec::new(), vacant: Vec::new() }
     }
 
     pub fn len(&self) -> usize {

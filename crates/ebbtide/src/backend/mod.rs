@@ -85,8 +85,13 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()>;
     /// Copies after the stream's earlier work, and waits at most `patience` for that. `to` is
     /// not written after the call returns. Never called during a capture.
-    fn download(&self, stream: RawStream, from: u64, to: &mut [u8], patience: Duration)
-    -> Result<()>;
+    fn download(
+        &self,
+        stream: RawStream,
+        from: u64,
+        to: &mut [u8],
+        patience: Duration,
+    ) -> Result<()>;
 
     /// Copies memory that no stream is using into pinned host memory, and waits for the copy.
     fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque>;
@@ -112,6 +117,11 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     fn new_comm_id(&self) -> Result<CommId>;
     /// Waits for every rank, but returns [`crate::Error::Timeout`] after `patience`.
-    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration)
-    -> Result<Arc<dyn Link>>;
+    fn join(
+        &self,
+        id: &CommId,
+        rank: usize,
+        world: usize,
+        patience: Duration,
+    ) -> Result<Arc<dyn Link>>;
 }

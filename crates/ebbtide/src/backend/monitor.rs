@@ -15,10 +15,7 @@ pub(crate) struct Monitor<T> {
 
 impl<T> Monitor<T> {
     pub fn new(state: T) -> Self {
-        Self {
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        }
+        Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {

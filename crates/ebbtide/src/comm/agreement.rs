@@ -12,17 +12,22 @@ impl Communicator {
     /// Every rank's `ours`, in rank order.
     pub(super) fn exchange<T: Element>(&self, name: &'static str, ours: &[T]) -> Result<Vec<T>> {
         if self.runtime().device().backend == BackendKind::Sim {
-            return Err(Error::Unsupported(format!("simulated ranks exchange no data, so no {name}")));
+            return Err(Error::Unsupported(format!(
+                "simulated ranks exchange no data, so no {name}"
+            )));
         }
         let (_tag, stream) = (crate::tag(name), self.stream());
         let (ours, mut all) = (stream.upload(ours)?, stream.alloc(ours.len() * self.world())?);
-        self.own_calls(name).run(stream, |calls| calls.all_gather(&ours, &mut all))?.synchronize()?;
+        self.own_calls(name)
+            .run(stream, |calls| calls.all_gather(&ours, &mut all))?
+            .synchronize()?;
         stream.read(&all)
     }
 
     /// Fails the communicator, on every rank, unless all are about to make the same collectives.
     pub(super) fn check_agreement(&self, calls: &[Call]) -> Result<()> {
-        let shared: Vec<&Call> = calls.iter().filter(|call| !call.operation.is_point_to_point()).collect();
+        let shared: Vec<&Call> =
+            calls.iter().filter(|call| !call.operation.is_point_to_point()).collect();
         let Some(first) = shared.first() else { return Ok(()) };
         if self.runtime().device().backend == BackendKind::Sim {
             return Ok(());
@@ -32,7 +37,8 @@ impl Communicator {
         let all = self.exchange(first.operation.name(), &ours)?;
         let all: Vec<_> = all.chunks(DESCRIPTION_BYTES).map(String::from_utf8_lossy).collect();
         let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
-        let message = format!("rank 0 called {}, but rank {rank} called {}", all[0].trim(), all[rank].trim());
+        let message =
+            format!("rank 0 called {}, but rank {rank} called {}", all[0].trim(), all[rank].trim());
         self.blocking_call(first.operation.name(), || {
             Err(self.member.health.fail(FailureCause::Mismatch(message)))
         })

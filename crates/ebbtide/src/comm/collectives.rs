@@ -49,7 +49,8 @@ impl Communicator {
         mut output: B,
         reduce: Reduce,
     ) -> Result<InFlight<B>> {
-        let call = self.calls().run(stream, |calls| calls.all_reduce_into(input, &mut output, reduce));
+        let call =
+            self.calls().run(stream, |calls| calls.all_reduce_into(input, &mut output, reduce));
         Ok(call?.holding(output))
     }
 
@@ -62,7 +63,8 @@ impl Communicator {
         mut output: B,
         reduce: Reduce,
     ) -> Result<InFlight<B>> {
-        let call = self.calls().run(stream, |calls| calls.reduce_scatter(input, &mut output, reduce));
+        let call =
+            self.calls().run(stream, |calls| calls.reduce_scatter(input, &mut output, reduce));
         Ok(call?.holding(output))
     }
 
@@ -144,7 +146,10 @@ impl Communicator {
         dtype: DType,
         reduce: Reduce,
     ) -> Result<InFlight<()>> {
-        self.untracked(stream, Call { operation: Operation::AllReduce(reduce), dtype, count, input, output })
+        self.untracked(
+            stream,
+            Call { operation: Operation::AllReduce(reduce), dtype, count, input, output },
+        )
     }
 
     /// An all-gather of `count` elements from each rank, on memory that ebbtide does not track.
@@ -161,7 +166,10 @@ impl Communicator {
         count: usize,
         dtype: DType,
     ) -> Result<InFlight<()>> {
-        self.untracked(stream, Call { operation: Operation::AllGather, dtype, count, input, output })
+        self.untracked(
+            stream,
+            Call { operation: Operation::AllGather, dtype, count, input, output },
+        )
     }
 
     #[track_caller]

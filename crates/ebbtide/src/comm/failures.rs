@@ -30,7 +30,13 @@ impl Failures {
 
     pub(super) fn add(&mut self, first: CollectiveId, error: Error, orphaned: bool) {
         let (communicator, first_sequence) = (first.communicator, first.sequence);
-        self.list.push(Failure { communicator, first_sequence, error, spoilt: Vec::new(), orphaned });
+        self.list.push(Failure {
+            communicator,
+            first_sequence,
+            error,
+            spoilt: Vec::new(),
+            orphaned,
+        });
     }
 
     pub(super) fn spoil(&mut self, timeline: &Timeline, communicator: u64, work: Stamp) {

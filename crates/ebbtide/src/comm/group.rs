@@ -32,7 +32,8 @@ impl<'a> Group<'a> {
         let (input, output) = (input.view(), Readable::view(output));
         if input.len() != output.len() {
             let (input, output) = (input.len(), output.len());
-            let message = format!("all-reduce: the input has {input} elements but the output {output}");
+            let message =
+                format!("all-reduce: the input has {input} elements but the output {output}");
             return Err(Error::InvalidArgument(message));
         }
         self.add(Operation::AllReduce(reduce), input.len(), Some(input), Some(output))
@@ -113,7 +114,10 @@ impl<'a> Group<'a> {
         if rank < self.world {
             return Ok(());
         }
-        Err(Error::InvalidArgument(format!("{name}: there is no rank {rank} in a world of {}", self.world)))
+        Err(Error::InvalidArgument(format!(
+            "{name}: there is no rank {rank} in a world of {}",
+            self.world
+        )))
     }
 }
 

@@ -18,7 +18,9 @@ use watchdog::Health;
 
 use crate::backend::Link;
 use crate::host::Transport;
-use crate::{BackendKind, CollectiveError, Error, FailureCause, Pool, Reduce, Result, Runtime, Stream};
+use crate::{
+    BackendKind, CollectiveError, Error, FailureCause, Pool, Reduce, Result, Runtime, Stream,
+};
 
 /// What ranks share in order to join one communicator. One rank makes it and sends it to the rest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -136,7 +138,9 @@ impl Communicator {
     ) -> Result<Self> {
         let _span = tracing::info_span!("join", rank, world).entered();
         if rank >= world || i32::try_from(world).is_err() {
-            return Err(Error::InvalidArgument(format!("there is no rank {rank} in a world of {world}")));
+            return Err(Error::InvalidArgument(format!(
+                "there is no rank {rank} in a world of {world}"
+            )));
         }
         let stream = Stream::create(runtime, true)?;
         stream.set_name("collectives");
@@ -144,7 +148,13 @@ impl Communicator {
         let link = link().map_err(|error| match error {
             Error::Timeout { after, .. } => {
                 let (operation, sequence, cause) = ("join", 0, FailureCause::Deadline(after));
-                Error::Collective(Box::new(CollectiveError { rank, world, operation, sequence, cause }))
+                Error::Collective(Box::new(CollectiveError {
+                    rank,
+                    world,
+                    operation,
+                    sequence,
+                    cause,
+                }))
             }
             other => other,
         })?;
@@ -237,7 +247,8 @@ impl Communicator {
             return split().map(|_| None);
         };
         let left_out = || Error::Unavailable("the split left this rank out".into());
-        Self::connect(self.runtime(), rank, members.len(), || split()?.ok_or_else(left_out)).map(Some)
+        Self::connect(self.runtime(), rank, members.len(), || split()?.ok_or_else(left_out))
+            .map(Some)
     }
 
     /// Registers a pool made with [`PoolOptions::registered`](crate::PoolOptions::registered), so

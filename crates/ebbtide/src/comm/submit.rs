@@ -42,7 +42,8 @@ impl<'a> Caller<'a> {
             let so_far = caller.shared().state().heap.timeline.now(caller.inner.id);
             stream.order_after(so_far)?;
         }
-        let mut group = Group { stream, world: comm.world(), calls: Vec::new(), accesses: Vec::new() };
+        let mut group =
+            Group { stream, world: comm.world(), calls: Vec::new(), accesses: Vec::new() };
         collect(&mut group)?;
         if self.own_name.is_none() && !captured && comm.runtime().settings().check_collectives {
             comm.check_agreement(&group.calls)?;
@@ -80,8 +81,17 @@ impl<'a> Caller<'a> {
             state.heap.timeline.note_point_to_point(stream.inner.id);
         }
         for call in &calls {
-            let id = CollectiveId::new(id.communicator, self.own_name.unwrap_or(call.operation.name()), id.sequence);
-            state.heap.count_collective(id, larger_operand(call, health.world), stream.inner.id, origin.clone());
+            let id = CollectiveId::new(
+                id.communicator,
+                self.own_name.unwrap_or(call.operation.name()),
+                id.sequence,
+            );
+            state.heap.count_collective(
+                id,
+                larger_operand(call, health.world),
+                stream.inner.id,
+                origin.clone(),
+            );
         }
         drop(state);
 

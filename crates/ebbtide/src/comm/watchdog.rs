@@ -52,7 +52,12 @@ struct Closing {
 }
 
 impl Health {
-    pub fn start(runtime: &Runtime, link: Arc<dyn Link>, rank: usize, world: usize) -> Result<Arc<Self>> {
+    pub fn start(
+        runtime: &Runtime,
+        link: Arc<dyn Link>,
+        rank: usize,
+        world: usize,
+    ) -> Result<Arc<Self>> {
         let made = &runtime.shared.communicators_made;
         let number = made.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1;
         let (runtime, watch, changed) = (runtime.clone(), Mutex::default(), Condvar::new());
@@ -133,7 +138,13 @@ impl Health {
         let first = watch.oldest().map_or(next, |(id, _)| id);
         let CollectiveId { operation, sequence, .. } = first;
         let (rank, world) = (self.rank, self.world);
-        let error = Error::Collective(Box::new(CollectiveError { rank, world, operation, sequence, cause }));
+        let error = Error::Collective(Box::new(CollectiveError {
+            rank,
+            world,
+            operation,
+            sequence,
+            cause,
+        }));
         tracing::error!("{error}");
         let abandoned = watch.closing.as_ref().is_some_and(|closing| closing.abandoned);
         self.runtime.shared.state().failures.add(first, error.clone(), abandoned);
@@ -145,7 +156,8 @@ impl Health {
 
     fn spoil(&self, work: impl IntoIterator<Item = Stamp>) {
         let state = &mut *self.runtime.shared.state();
-        work.into_iter().for_each(|work| state.failures.spoil(&state.heap.timeline, self.number, work));
+        work.into_iter()
+            .for_each(|work| state.failures.spoil(&state.heap.timeline, self.number, work));
     }
 
     /// Tells the watchdog to free the link once its calls have finished.
@@ -164,7 +176,8 @@ impl Health {
     pub fn wait_until_closed(&self) -> Result<()> {
         // Calls get the deadline to finish, and the link gets it again to close.
         let patience = 2 * self.runtime.settings().shutdown_deadline + Duration::from_secs(1);
-        let waited = self.changed.wait_timeout_while(lock(&self.watch), patience, |w| w.closed.is_none());
+        let waited =
+            self.changed.wait_timeout_while(lock(&self.watch), patience, |w| w.closed.is_none());
         let closed = waited.unwrap_or_else(PoisonError::into_inner).0.closed.clone();
         closed.unwrap_or(Err(Error::Timeout { what: "a communicator's shutdown", after: patience }))
     }

@@ -142,7 +142,8 @@ impl Stream {
         record: impl FnOnce() -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         let _span = tracing::debug_span!("capture").entered();
-        let capture = Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
+        let capture =
+            Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
         let mut capturing = self.begin_capture(&capture)?;
         let result = record();
         let Held { made, retained, members } = &*lock(&capture.held);
@@ -195,7 +196,8 @@ impl Stream {
             return Ok(session.capture.upgrade());
         }
         let pool = self.runtime().graph_pool();
-        let capture = Arc::new(Capture { pool, foreign: Some(self.inner.id), held: Mutex::default() });
+        let capture =
+            Arc::new(Capture { pool, foreign: Some(self.inner.id), held: Mutex::default() });
         self.shared().backend.tie_to_capture(self.raw(), Box::new(Token(Some(capture.clone()))))?;
         *session = Some(Session { foreign: Some(id), capture: Arc::downgrade(&capture) });
         Ok(Some(capture))

@@ -44,7 +44,11 @@ impl Runtime {
         let spec = PoolSpec { name: "graph".into(), kind: PoolKind::Graph, cap: u64::MAX };
         let open = OpenPool::new(self, spec);
         GraphPool {
-            inner: Arc::new(GraphPoolInner { open, capturing: false.into(), escaped: Mutex::default() }),
+            inner: Arc::new(GraphPoolInner {
+                open,
+                capturing: false.into(),
+                escaped: Mutex::default(),
+            }),
         }
     }
 }
@@ -116,7 +120,8 @@ impl Graph {
     }
 
     fn launch_tracked(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
-        let (shared, pool, on) = (stream.shared(), self.capture.pool.inner.open.id, stream.inner.id);
+        let (shared, pool, on) =
+            (stream.shared(), self.capture.pool.inner.open.id, stream.inner.id);
         loop {
             let Some(stamp) = shared.state().heap.debt_before(pool, on) else { break };
             stream.order_after(stamp)?;

@@ -124,7 +124,8 @@ impl Shared {
     /// Maps all of a growth's pages, or abandons it.
     fn map(&self, mut growth: Growth) -> Result<Mapped> {
         let (bytes, new_bytes) = (growth.bytes(), growth.new_bytes());
-        let _span = tracing::debug_span!("grow", new_bytes, moved_bytes = bytes - new_bytes).entered();
+        let _span =
+            tracing::debug_span!("grow", new_bytes, moved_bytes = bytes - new_bytes).entered();
         let mut mapped = 0;
         let outcome = self.map_pages(&mut growth, &mut mapped);
         if let Ok(None) = outcome {
@@ -165,7 +166,7 @@ impl Shared {
     fn evict(&self, bytes: u64) -> bool {
         let Some(evict) = lock(&self.hooks).evict.clone() else { return false };
         let progress = || {
- let device_free = self.backend_free();
+            let device_free = self.backend_free();
             let stats = self.state().heap.stats();
             (stats.live_bytes, stats.reserved_bytes, device_free)
         };
@@ -193,7 +194,9 @@ impl Shared {
             limit: self.settings.limit,
             stats,
             device_free_bytes,
-            outside_bytes: device.total_bytes.saturating_sub(device_free_bytes + stats.reserved_bytes),
+            outside_bytes: device
+                .total_bytes
+                .saturating_sub(device_free_bytes + stats.reserved_bytes),
             largest: heap.usage().into_iter().take(SITES_IN_ERROR).collect(),
         };
         let snapshot = hook.is_some().then(|| heap.snapshot(device.ordinal));

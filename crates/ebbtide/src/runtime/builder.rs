@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use cudarc::driver::CudaContext;
 use ebbtide_core::{Heap, Policy, Rounding};
 
-use super::{HistoryOptions, Runtime, Shared, State};
+use super::{HistoryOptions, Runtime, Shared, State, StateLock};
 use crate::account::Ledger;
 use crate::backend::Backend;
 use crate::backend::cuda::CudaBackend;
@@ -95,7 +95,7 @@ impl Builder {
         let addresses = reserve_addresses(&*backend)?;
         let (stop, stopped) = mpsc::channel();
         let shared = Arc::new(Shared {
-            state: Mutex::new(State::new(Heap::new(addresses.clone(), policy))),
+            state: StateLock::new(State::new(Heap::new(addresses.clone(), policy))),
             rounding: Rounding {
                 multiple: settings.round_to,
                 divisions: settings.roundup_power2_divisions,
@@ -144,7 +144,8 @@ impl Builder {
 /// Settles for fewer addresses where the process is short of them.
 fn reserve_addresses(backend: &dyn Backend) -> Result<Range<u64>> {
     let device = backend.device();
-    let mut pages = (device.total_bytes.saturating_mul(ADDRESSES_PER_BYTE) / device.granularity).max(1);
+    let mut pages =
+        (device.total_bytes.saturating_mul(ADDRESSES_PER_BYTE) / device.granularity).max(1);
     loop {
         let bytes = pages * device.granularity;
         match backend.reserve_addresses(bytes) {

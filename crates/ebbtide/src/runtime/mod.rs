@@ -7,6 +7,7 @@ mod allocate;
 mod builder;
 mod order;
 mod reclaim;
+mod state_lock;
 mod teardown;
 
 use std::any::Any;
@@ -16,11 +17,12 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 pub use builder::Builder;
 use ebbtide_core::{Heap, Origin, PageHandle, PoolId, Rounding};
 pub(crate) use order::StreamSlot;
+use state_lock::{StateGuard, StateLock};
 
 use crate::account::Ledger;
 use crate::backend::{Backend, Opaque};
@@ -49,7 +51,7 @@ pub struct Runtime {
 }
 
 pub(crate) struct Shared {
-    state: Mutex<State>,
+    state: StateLock<State>,
     pub backend: Arc<dyn Backend>,
     pub settings: Settings,
     pub rounding: Rounding,
@@ -91,7 +93,7 @@ pub struct HistoryOptions {
 }
 
 impl HistoryOptions {
-    /// Keeps the latest `max_events`, at about 130 bytes each.
+    /// Keeps the latest `max_events`, at about 70 bytes each.
     pub fn new(max_events: usize) -> Self {
         Self { max_events, backtraces: false }
     }
@@ -116,8 +118,8 @@ impl State {
 
 impl Shared {
     #[inline]
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub fn state(&self) -> StateGuard<'_, State> {
+        self.state.lock()
     }
 
     pub fn backend_as<B: Backend>(&self) -> Option<&B> {

@@ -18,6 +18,8 @@ pub(crate) struct StreamSlot {
     /// `None` once the stream has ended and has its last fence.
     pub device: Option<Arc<DeviceStream>>,
     pub handle: Weak<StreamInner>,
+    /// Its buffers, which share one reference to it.
+    pub buffers: usize,
 }
 
 impl Shared {

@@ -13,11 +13,7 @@ pub(super) fn misspelt(names: impl Iterator<Item = OsString>) -> Vec<String> {
     let mut warnings: Vec<_> = names
         .filter_map(|name| {
             let name = name.to_string_lossy();
-            Some(format!(
-                "{} is ignored; did you mean {}?",
-                quoted(&name),
-                meant(&name)?
-            ))
+            Some(format!("{} is ignored; did you mean {}?", quoted(&name), meant(&name)?))
         })
         .collect();
     warnings.sort();

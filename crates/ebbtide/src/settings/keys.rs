@@ -32,24 +32,16 @@ pub(super) const KEYS: [Key; 12] = [
     key!(
         limit,
         "the most device memory that the runtime takes",
-        or("off", |text| values::size(text)
-            .filter(|&bytes| bytes >= 2 * MIB)),
+        or("off", |text| values::size(text).filter(|&bytes| bytes >= 2 * MIB)),
         show_or("off", show_size),
         "`off`, or a size from 2MiB to 1PiB, such as 512M or 70GiB"
     ),
-    key!(
-        reserve,
-        "memory taken when the runtime opens",
-        values::size,
-        show_size,
-        SIZE
-    ),
+    key!(reserve, "memory taken when the runtime opens", values::size, show_size, SIZE),
     key!(
         page_size,
         "the unit in which memory is taken, moved and given back",
-        or("auto", |text| values::size(text).filter(|bytes| (1..=GIB)
-            .contains(bytes)
-            && bytes % (2 * MIB) == 0)),
+        or("auto", |text| values::size(text)
+            .filter(|bytes| (1..=GIB).contains(bytes) && bytes % (2 * MIB) == 0)),
         show_or("auto", show_size),
         "`auto`, or a multiple of 2MiB up to 1GiB"
     ),
@@ -71,9 +63,10 @@ pub(super) const KEYS: [Key; 12] = [
     key!(
         roundup_power2_divisions,
         "rounds requests up to one of this many steps between powers of two",
-        or("off", |text| text.parse().ok().filter(|steps: &u32| steps
-            .is_power_of_two()
-            && *steps <= 1024)),
+        or("off", |text| text
+            .parse()
+            .ok()
+            .filter(|steps: &u32| steps.is_power_of_two() && *steps <= 1024)),
         show_or("off", |steps: u32| steps.to_string()),
         "`off`, or one power of two from 1 to 1024"
     ),

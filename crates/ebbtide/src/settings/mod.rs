@@ -110,8 +110,7 @@ impl Settings {
     ///
     /// [`Error::Setting`], which suggests a remedy. The settings are then unchanged.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        self.assign(key, value, SettingSource::Builder)
-            .map_err(Error::Setting)
+        self.assign(key, value, SettingSource::Builder).map_err(Error::Setting)
     }
 
     /// How long the host waits for the device or for a collective.
@@ -178,21 +177,14 @@ impl Settings {
             ));
         }
         (key.read)(self, value).map_err(|expected| {
-            format!(
-                "bad value {} for `{}`: expected {expected}",
-                quoted(value),
-                key.name
-            )
+            format!("bad value {} for `{}`: expected {expected}", quoted(value), key.name)
         })?;
         self.sources[index] = source;
         Ok(())
     }
 
     fn check_together(&self) -> Result<()> {
-        let parts = [
-            ("reserve", Some(self.reserve)),
-            ("page_size", self.page_size),
-        ];
+        let parts = [("reserve", Some(self.reserve)), ("page_size", self.page_size)];
         for (key, bytes) in parts {
             if let (Some(bytes), Some(limit)) = (bytes, self.limit)
                 && bytes > limit
@@ -221,12 +213,7 @@ impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<25} {:<9} {:<13} meaning", "setting", "value", "from")?;
         for entry in self.entries() {
-            let SettingEntry {
-                key,
-                value,
-                source,
-                about,
-            } = entry;
+            let SettingEntry { key, value, source, about } = entry;
             write!(f, "\n{key:<25} {value:<9} {source:<13} {about}")?;
         }
         Ok(())

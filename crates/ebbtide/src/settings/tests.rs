@@ -42,10 +42,7 @@ fn the_environment_overrides_the_builder_and_each_value_names_its_source() {
     settings.set("limit", "1G").unwrap();
     settings.set("reserve", "4M").unwrap();
     let entries = settings.under("limit:3G,limit:2G").unwrap().entries();
-    let shown: Vec<_> = entries
-        .iter()
-        .map(|e| (e.key, &*e.value, e.source))
-        .collect();
+    let shown: Vec<_> = entries.iter().map(|e| (e.key, &*e.value, e.source)).collect();
     assert_eq!(
         shown[..3],
         [
@@ -67,14 +64,8 @@ fn an_unknown_key_suggests_the_nearest() {
         ("timeout", "deadline"),
     ] {
         let message = refusal(&format!("{wrong}:1"));
-        assert!(
-            message.starts_with("EBBTIDE_CONF: unknown setting"),
-            "{message}"
-        );
-        assert!(
-            message.ends_with(&format!("did you mean `{right}`?")),
-            "{message}"
-        );
+        assert!(message.starts_with("EBBTIDE_CONF: unknown setting"), "{message}");
+        assert!(message.ends_with(&format!("did you mean `{right}`?")), "{message}");
     }
     assert!(refusal("zzz:1").contains("the settings are limit, reserve,"));
 }
@@ -101,10 +92,7 @@ fn a_bad_value_says_what_is_expected() {
         ("check_collectives:maybe", "`true` or `false`"),
         ("limit=1G", "key:value"),
         ("limit:1G;reserve:4M", "comma"),
-        (
-            "limit:1G,reserve:2G",
-            "`reserve` (2GiB) is more than `limit` (1GiB)",
-        ),
+        ("limit:1G,reserve:2G", "`reserve` (2GiB) is more than `limit` (1GiB)"),
         ("limit:4M,page_size:8M", "`page_size` (8MiB) is more than"),
     ] {
         let message = refusal(text);
@@ -124,12 +112,7 @@ fn size_suffixes_are_binary() {
     for text in ["512M", "512m", "512MB", "512 MiB", "0.5G", "536870912"] {
         assert_eq!(parse_size(text).unwrap(), 512 * MIB, "{text}");
     }
-    assert!(
-        parse_size("16E")
-            .unwrap_err()
-            .to_string()
-            .contains("too large")
-    );
+    assert!(parse_size("16E").unwrap_err().to_string().contains("too large"));
 }
 
 #[test]
@@ -143,17 +126,9 @@ fn a_misspelt_variable_gets_a_warning_and_others_do_not() {
         ("EBBTIDE_LIB_PATH", "EBBTIDE_LIBRARY_PATH"),
         ("EBBTIDE_LIMIT", "EBBTIDE_CONF=limit:..."),
     ] {
-        assert_eq!(
-            warn(wrong),
-            [format!("{wrong:?} is ignored; did you mean {right}?")]
-        );
+        assert_eq!(warn(wrong), [format!("{wrong:?} is ignored; did you mean {right}?")]);
     }
-    for name in [
-        "EBBTIDE_CONF",
-        "EBBTIDE_RANK",
-        "PYTORCH_CUDA_ALLOC_CONF",
-        "PATH",
-    ] {
+    for name in ["EBBTIDE_CONF", "EBBTIDE_RANK", "PYTORCH_CUDA_ALLOC_CONF", "PATH"] {
         assert_eq!(warn(name), [""; 0], "{name}");
     }
 }
@@ -192,9 +167,7 @@ fn random_text_gives_valid_settings_that_read_back_or_a_short_clean_error() {
     ];
     let mut state = 0x9e37_79b9_7f4a_7c15_u64;
     let mut below = |bound: usize| {
-        state = state
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (state >> 33) as usize % bound
     };
     let mut accepted = 0;
@@ -205,10 +178,7 @@ fn random_text_gives_valid_settings_that_read_back_or_a_short_clean_error() {
         match read(&text) {
             Ok(s) => {
                 accepted += 1;
-                assert!(
-                    s.round_to.is_power_of_two() && s.round_to >= 256,
-                    "{text:?}"
-                );
+                assert!(s.round_to.is_power_of_two() && s.round_to >= 256, "{text:?}");
                 assert!(s.page_size.is_none_or(|p| p > 0 && p % (2 * MIB) == 0));
                 let longest = s.deadline + s.join_deadline + s.shutdown_deadline;
                 assert!(Instant::now().checked_add(longest).is_some(), "{text:?}");

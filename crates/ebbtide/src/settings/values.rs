@@ -9,13 +9,8 @@ pub(super) const GIB: u64 = 1 << 30;
 
 /// Longer than any real value, and short enough to quote in a message.
 const LONGEST_TEXT: usize = 64;
-const TIME_UNITS: [(&str, u64); 5] = [
-    ("d", 86_400_000),
-    ("h", 3_600_000),
-    ("m", 60_000),
-    ("s", 1000),
-    ("ms", 1),
-];
+const TIME_UNITS: [(&str, u64); 5] =
+    [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
 
 /// Reads a number of bytes. Every suffix is binary: `512M`, `512MB` and `512MiB` are the same.
 ///
@@ -33,19 +28,13 @@ pub fn parse_size(text: &str) -> Result<u64> {
     let problem = if text.bytes().filter(u8::is_ascii_digit).count() > 20 {
         "has too many digits for a size"
     } else {
-        match parse_size::Config::new()
-            .with_binary()
-            .parse_size(text.trim())
-        {
+        match parse_size::Config::new().with_binary().parse_size(text.trim()) {
             Ok(bytes) => return Ok(bytes),
             Err(parse_size::Error::PosOverflow) => "is too large a size",
             Err(_) => "is not a size, such as 4096, 512M or 1.5GiB",
         }
     };
-    Err(Error::InvalidArgument(format!(
-        "{} {problem}",
-        quoted(text)
-    )))
+    Err(Error::InvalidArgument(format!("{} {problem}", quoted(text))))
 }
 
 /// Bounded, so that sums of settings cannot overflow.
@@ -54,12 +43,7 @@ pub(super) fn size(text: &str) -> Option<u64> {
 }
 
 pub(super) fn show_size(bytes: u64) -> String {
-    let units = [
-        ("TiB", GIB << 10),
-        ("GiB", GIB),
-        ("MiB", MIB),
-        ("KiB", 1024),
-    ];
+    let units = [("TiB", GIB << 10), ("GiB", GIB), ("MiB", MIB), ("KiB", 1024)];
     in_largest_unit(bytes, &units)
 }
 
@@ -69,25 +53,17 @@ pub(super) fn duration(text: &str) -> Option<Duration> {
     let (_, scale) = TIME_UNITS.iter().find(|(name, _)| *name == unit)?;
     let milliseconds = (number.trim().parse::<f64>().ok()? * *scale as f64).round();
     let year = 365.0 * TIME_UNITS[0].1 as f64;
-    (1.0..=year)
-        .contains(&milliseconds)
-        .then(|| Duration::from_millis(milliseconds as u64))
+    (1.0..=year).contains(&milliseconds).then(|| Duration::from_millis(milliseconds as u64))
 }
 
 pub(super) fn show_duration(time: Duration) -> String {
     // People write 120s more often than 2m, so minutes are read but not shown.
     let [days, hours, _, seconds, milliseconds] = TIME_UNITS;
-    in_largest_unit(
-        time.as_millis() as u64,
-        &[days, hours, seconds, milliseconds],
-    )
+    in_largest_unit(time.as_millis() as u64, &[days, hours, seconds, milliseconds])
 }
 
 fn in_largest_unit(amount: u64, units: &[(&str, u64)]) -> String {
-    match units
-        .iter()
-        .find(|(_, scale)| amount.is_multiple_of(*scale))
-    {
+    match units.iter().find(|(_, scale)| amount.is_multiple_of(*scale)) {
         Some((unit, scale)) if amount > 0 => format!("{}{unit}", amount / scale),
         _ => amount.to_string(),
     }

@@ -44,11 +44,7 @@ pub(super) fn driver_error(call: &'static str, code: CUresult) -> Error {
     if CAPTURE_CODES.contains(&code) {
         return Error::Capture(format!("{call} failed: {message} (code {code})"));
     }
-    Error::Driver {
-        call,
-        code,
-        message,
-    }
+    Error::Driver { call, code, message }
 }
 
 /// A context that leaves each thread as it found it, even when it is dropped.
@@ -73,10 +69,7 @@ impl Context {
             // SAFETY: `self` keeps the context alive.
             unsafe { driver!(cuCtxSetCurrent(self.0.cu_ctx())) }?;
         }
-        Ok(Entered {
-            previous: switch.then_some(previous),
-            capture_mode: None,
-        })
+        Ok(Entered { previous: switch.then_some(previous), capture_mode: None })
     }
 
     /// Also allows the calls that a capture in global mode forbids to every thread.
@@ -93,13 +86,8 @@ impl Context {
     pub fn has(&self, attribute: sys::CUdevice_attribute) -> bool {
         let mut value = 0;
         // SAFETY: the pointer is valid for the call.
-        let asked = unsafe {
-            driver!(cuDeviceGetAttribute(
-                &mut value,
-                attribute,
-                self.0.cu_device()
-            ))
-        };
+        let asked =
+            unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, self.0.cu_device())) };
         asked.is_ok() && value != 0
     }
 }

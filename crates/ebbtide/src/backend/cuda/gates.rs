@@ -39,20 +39,12 @@ impl Gates {
 
     pub fn hold(self: &Arc<Self>, stream: RawStream) -> Result<Opaque> {
         let _entered = self.context.enter_relaxed()?;
-        let gate = Gate {
-            address: self.take_counter()?,
-            gates: Arc::clone(self),
-        };
+        let gate = Gate { address: self.take_counter()?, gates: Arc::clone(self) };
         let open = gate.counter().load(Ordering::Relaxed).wrapping_add(1);
         let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: the counter is mapped on the device, and is not freed under a waiting stream.
         unsafe {
-            driver!(cuStreamWaitValue32_v2(
-                stream.cuda(),
-                gate.address as u64,
-                open,
-                at_least
-            ))
+            driver!(cuStreamWaitValue32_v2(stream.cuda(), gate.address as u64, open, at_least))
         }?;
         Ok(Box::new(gate))
     }

@@ -96,14 +96,8 @@ pub(super) fn tie(stream: RawStream, token: Opaque) -> Result<()> {
     // SAFETY: the token has one owner at each step: us, then the object, whose one reference
     // moves to the graph.
     unsafe {
-        driver!(cuUserObjectCreate(
-            &mut object,
-            token,
-            Some(release),
-            1,
-            unsynchronised
-        ))
-        .inspect_err(|_| release(token))?;
+        driver!(cuUserObjectCreate(&mut object, token, Some(release), 1, unsynchronised))
+            .inspect_err(|_| release(token))?;
         driver!(cuGraphRetainUserObject(capture.graph, object, 1, moved))
             .inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
     }

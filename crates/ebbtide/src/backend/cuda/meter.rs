@@ -65,10 +65,7 @@ impl Meter {
     fn new(context: &Context) -> Result<Self> {
         let _entered = context.enter_relaxed()?;
         let mut pci_address = [0u8; 32];
-        let (text, device) = (
-            pci_address.as_mut_ptr().cast(),
-            context.cudarc().cu_device(),
-        );
+        let (text, device) = (pci_address.as_mut_ptr().cast(), context.cudarc().cu_device());
         // SAFETY: the buffer is that long.
         unsafe { driver!(cuDeviceGetPCIBusId(text, pci_address.len() as i32, device)) }?;
         let nvml = Nvml::open(CStr::from_bytes_until_nul(&pci_address).unwrap_or_default());

@@ -219,13 +219,7 @@ impl Backend for CudaBackend {
 
     fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque> {
         let _entered = self.context.enter_relaxed()?;
-        transfer::offload(
-            &self.context,
-            self.streams.own()?,
-            address,
-            bytes as usize,
-            patience,
-        )
+        transfer::offload(&self.context, self.streams.own()?, address, bytes as usize, patience)
     }
 
     fn restore(&self, address: u64, saved: &Opaque, patience: Duration) -> Result<()> {

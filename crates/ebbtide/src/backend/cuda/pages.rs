@@ -16,9 +16,7 @@ impl Pages {
             let message = "this GPU does not support CUDA's virtual memory management";
             return Err(Error::Unsupported(message.to_owned()));
         }
-        Ok(Self {
-            context: context.clone(),
-        })
+        Ok(Self { context: context.clone() })
     }
 
     fn location(&self) -> sys::CUmemLocation {
@@ -43,13 +41,7 @@ impl Pages {
         let kind = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
         let mut bytes = 0;
         // SAFETY: both pointers are valid for the call.
-        unsafe {
-            driver!(cuMemGetAllocationGranularity(
-                &mut bytes,
-                &self.properties(),
-                kind
-            ))
-        }?;
+        unsafe { driver!(cuMemGetAllocationGranularity(&mut bytes, &self.properties(), kind)) }?;
         Ok(bytes as u64)
     }
 

@@ -36,14 +36,13 @@ pub(super) fn in_background<T: Send + 'static>(
     call: impl FnOnce() -> T + Send + 'static,
 ) -> Result<Receiver<T>> {
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(move || _ = sender.send(call()))
-        .map_err(|error| Error::Driver {
+    thread::Builder::new().name(name.to_owned()).spawn(move || _ = sender.send(call())).map_err(
+        |error| Error::Driver {
             call: "pthread_create",
             code: error.raw_os_error().unwrap_or(0),
             message: error.to_string(),
-        })?;
+        },
+    )?;
     Ok(receiver)
 }
 

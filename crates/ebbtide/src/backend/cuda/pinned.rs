@@ -17,10 +17,7 @@ pub(super) struct Pinned {
 
 impl Pinned {
     pub fn new(context: &Context) -> Self {
-        Self {
-            context: context.clone(),
-            addresses: Vec::new(),
-        }
+        Self { context: context.clone(), addresses: Vec::new() }
     }
 
     /// Returns the address of new memory, which is the same on the host and on the device.
@@ -28,13 +25,7 @@ impl Pinned {
         let _entered = self.context.enter_relaxed()?;
         let mut memory = ptr::null_mut();
         // SAFETY: the pointer is valid for the call.
-        unsafe {
-            driver!(cuMemHostAlloc(
-                &mut memory,
-                bytes,
-                sys::CU_MEMHOSTALLOC_DEVICEMAP
-            ))
-        }?;
+        unsafe { driver!(cuMemHostAlloc(&mut memory, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
         self.addresses.push(memory as usize);
         Ok(memory as usize)
     }

@@ -41,14 +41,8 @@ pub enum Library {
 
 impl Library {
     /// Every library.
-    pub const ALL: &[Self] = &[
-        Self::Driver,
-        Self::Nccl,
-        Self::Cublas,
-        Self::CublasLt,
-        Self::Nvrtc,
-        Self::Nvml,
-    ];
+    pub const ALL: &[Self] =
+        &[Self::Driver, Self::Nccl, Self::Cublas, Self::CublasLt, Self::Nvrtc, Self::Nvml];
 }
 
 impl fmt::Display for Library {

@@ -38,11 +38,7 @@ pub(super) struct Streams {
 
 impl Streams {
     pub fn new(context: &Context) -> Self {
-        Self {
-            context: context.clone(),
-            held: Mutex::default(),
-            own: Mutex::default(),
-        }
+        Self { context: context.clone(), held: Mutex::default(), own: Mutex::default() }
     }
 
     /// A stream for the backend's own copies. cudarc synchronises the device each time a context

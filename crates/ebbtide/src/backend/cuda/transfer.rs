@@ -26,12 +26,7 @@ pub(super) fn fill(stream: RawStream, address: u64, pattern: &[u8], count: u64) 
     unsafe {
         match *pattern {
             [a] => driver!(cuMemsetD8Async(address, a, repeats, raw)),
-            [a, b] => driver!(cuMemsetD16Async(
-                address,
-                u16::from_ne_bytes([a, b]),
-                repeats,
-                raw
-            )),
+            [a, b] => driver!(cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), repeats, raw)),
             [a, b, c, d] => {
                 let word = u32::from_ne_bytes([a, b, c, d]);
                 driver!(cuMemsetD32Async(address, word, repeats, raw))
@@ -65,14 +60,7 @@ pub(super) fn copy(stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<
         return Ok(());
     }
     // SAFETY: the runtime passes two mapped ranges of `bytes`.
-    unsafe {
-        driver!(cuMemcpyDtoDAsync_v2(
-            to,
-            from,
-            bytes as usize,
-            stream.cuda()
-        ))
-    }
+    unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream.cuda())) }
 }
 
 /// Pinned memory, and the event behind the last copy that used it.
@@ -112,11 +100,7 @@ impl Staging {
                 memory: Pinned::new(context),
             }),
         };
-        Self {
-            context: context.clone(),
-            small: shelf(64 << 10, 16),
-            large: shelf(SLAB, 64),
-        }
+        Self { context: context.clone(), small: shelf(64 << 10, 16), large: shelf(SLAB, 64) }
     }
 
     pub fn upload(
@@ -131,12 +115,7 @@ impl Staging {
                 // SAFETY: the slot is idle and large enough, and the device range is mapped.
                 unsafe {
                     std::ptr::copy_nonoverlapping(part.as_ptr(), slot.address as _, part.len());
-                    driver!(cuMemcpyHtoDAsync_v2(
-                        to,
-                        slot.address as _,
-                        part.len(),
-                        stream.cuda()
-                    ))
+                    driver!(cuMemcpyHtoDAsync_v2(to, slot.address as _, part.len(), stream.cuda()))
                 }?;
                 streams::record(slot.event, stream)
             })?;
@@ -243,20 +222,9 @@ pub(super) fn offload(
     let mut memory = Pinned::new(context);
     let address = memory.allocate(bytes.max(1))?;
     // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-    unsafe {
-        driver!(cuMemcpyDtoHAsync_v2(
-            address as _,
-            from,
-            bytes,
-            stream.cuda()
-        ))
-    }?;
+    unsafe { driver!(cuMemcpyDtoHAsync_v2(address as _, from, bytes, stream.cuda())) }?;
     drain_once(stream, "offloading a pool", patience)?;
-    Ok(Box::new(Saved {
-        address,
-        bytes,
-        _memory: memory,
-    }))
+    Ok(Box::new(Saved { address, bytes, _memory: memory }))
 }
 
 pub(super) fn restore(
@@ -269,14 +237,7 @@ pub(super) fn restore(
         Error::InvalidArgument("these contents were saved by another backend".to_owned())
     })?;
     // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-    unsafe {
-        driver!(cuMemcpyHtoDAsync_v2(
-            to,
-            saved.address as _,
-            saved.bytes,
-            stream.cuda()
-        ))
-    }?;
+    unsafe { driver!(cuMemcpyHtoDAsync_v2(to, saved.address as _, saved.bytes, stream.cuda())) }?;
     drain_once(stream, "restoring a pool", patience)
 }
 

@@ -148,9 +148,7 @@ impl Exchange<'_> {
             });
             let parts = parts.collect::<Outcome<Vec<_>>>()?;
             // SAFETY: see `run`.
-            reduce(call.dtype, how, &parts, unsafe {
-                output.part(offset, bytes).get_mut()
-            });
+            reduce(call.dtype, how, &parts, unsafe { output.part(offset, bytes).get_mut() });
         }
         Ok(())
     }
@@ -191,9 +189,7 @@ impl Exchange<'_> {
                     self.all_gather(|peer| nth(output, peer))?;
                 }
                 Operation::Broadcast { root } if root == rank => {
-                    self.peers
-                        .others()
-                        .try_for_each(|p| self.send(p, input.get()))?;
+                    self.peers.others().try_for_each(|p| self.send(p, input.get()))?;
                 }
                 Operation::Broadcast { root } => self.receive(root, output.get_mut())?,
                 Operation::Send { .. } | Operation::Receive { .. } => return Ok(()),
@@ -214,12 +210,8 @@ fn operands(call: &Call) -> (Span, Span) {
 /// # Safety
 /// The calls' memory must be mapped, and nothing else may write it or read their outputs.
 pub(super) unsafe fn run(peers: &Peers, calls: &[Call], interrupted: &dyn Fn() -> bool) -> Outcome {
-    let exchange = |lane, call| Exchange {
-        peers,
-        lane,
-        total: operands(call).0.bytes,
-        interrupted,
-    };
+    let exchange =
+        |lane, call| Exchange { peers, lane, total: operands(call).0.bytes, interrupted };
     let mut to_self = VecDeque::new();
     for call in calls {
         if let Operation::Send { to } = call.operation {

@@ -45,21 +45,12 @@ pub(crate) fn link_over(transport: Arc<dyn Transport>) -> Result<Arc<dyn Link>> 
             "the transport's rank {rank} is not in its world of {world}"
         )));
     }
-    let peers = Peers {
-        transport,
-        members: (0..world).collect(),
-        rank,
-        first_channel: 0,
-    };
+    let peers = Peers { transport, members: (0..world).collect(), rank, first_channel: 0 };
     Ok(HostLink::between(peers, Arc::new(AtomicU16::new(LANES))))
 }
 
 fn failed(call: &'static str, message: impl Into<String>) -> Error {
-    Error::Driver {
-        call,
-        code: -1,
-        message: message.into(),
-    }
+    Error::Driver { call, code: -1, message: message.into() }
 }
 
 impl Shared {
@@ -90,10 +81,7 @@ impl Shared {
 impl HostLink {
     fn between(peers: Peers, unused_channel: Arc<AtomicU16>) -> Arc<dyn Link> {
         let turns = Monitor::default();
-        Arc::new(Self {
-            shared: Arc::new(Shared { peers, turns }),
-            unused_channel,
-        })
+        Arc::new(Self { shared: Arc::new(Shared { peers, turns }), unused_channel })
     }
 
     fn check_open(&self, call: &'static str) -> Result<()> {
@@ -126,10 +114,7 @@ impl HostLink {
             Ok(agreed)
         };
         let agreed = agree().map_err(|message: String| match start.elapsed() > patience {
-            true => Error::Timeout {
-                what: "splitting the communicator",
-                after: patience,
-            },
+            true => Error::Timeout { what: "splitting the communicator", after: patience },
             false => failed("split", message),
         })?;
         if agreed > LAST_CHANNEL - LANES {
@@ -138,11 +123,7 @@ impl HostLink {
                 LAST_CHANNEL / LANES - 1
             )));
         }
-        if self
-            .unused_channel
-            .fetch_max(agreed + LANES, Ordering::Relaxed)
-            > agreed
-        {
+        if self.unused_channel.fetch_max(agreed + LANES, Ordering::Relaxed) > agreed {
             return Err(failed("split", "another split ran at the same time"));
         }
         Ok(agreed)
@@ -185,10 +166,9 @@ impl Link for HostLink {
         let is_idle = |turns: &Turns| turns.ended || turns.finished == turns.issued;
         let drained = is_idle(&self.shared.turns.wait_for(patience, is_idle));
         self.abort();
-        drained.then_some(()).ok_or(Error::Timeout {
-            what: "closing the communicator",
-            after: patience,
-        })
+        drained
+            .then_some(())
+            .ok_or(Error::Timeout { what: "closing the communicator", after: patience })
     }
 
     fn split(&self, members: &[usize], patience: Duration) -> Result<Option<Arc<dyn Link>>> {

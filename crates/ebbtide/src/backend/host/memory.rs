@@ -34,11 +34,7 @@ pub(super) struct Memory {
 }
 
 pub(super) fn os_error(call: &'static str, error: io::Error) -> Error {
-    Error::Driver {
-        call,
-        code: error.raw_os_error().unwrap_or(-1),
-        message: error.to_string(),
-    }
+    Error::Driver { call, code: error.raw_os_error().unwrap_or(-1), message: error.to_string() }
 }
 
 fn check(call: &'static str, succeeded: bool) -> Result<()> {
@@ -64,10 +60,7 @@ pub(super) fn physical_bytes() -> Result<u64> {
 /// The range must be ours, and no longer in use.
 unsafe fn give_back(address: u64, bytes: u64) -> Result<()> {
     // SAFETY: the caller's promise.
-    check(
-        "munmap",
-        bytes == 0 || unsafe { libc::munmap(address as _, bytes as usize) } == 0,
-    )
+    check("munmap", bytes == 0 || unsafe { libc::munmap(address as _, bytes as usize) } == 0)
 }
 
 impl Memory {
@@ -94,14 +87,7 @@ impl Memory {
         let padded = bytes.saturating_add(GRANULARITY);
         // SAFETY: without MAP_FIXED, the kernel picks addresses that nothing uses.
         let start = unsafe {
-            libc::mmap(
-                std::ptr::null_mut(),
-                padded as usize,
-                libc::PROT_NONE,
-                UNBACKED,
-                -1,
-                0,
-            )
+            libc::mmap(std::ptr::null_mut(), padded as usize, libc::PROT_NONE, UNBACKED, -1, 0)
         };
         check("mmap", start != libc::MAP_FAILED)?;
         let start = start as u64;
@@ -179,14 +165,7 @@ impl Memory {
         let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, self.file.as_raw_fd());
         // SAFETY: the range lies in a reservation of ours, so no Rust object is replaced.
         let mapped = unsafe {
-            libc::mmap(
-                address as _,
-                bytes as usize,
-                libc::PROT_NONE,
-                flags,
-                fd,
-                offset as _,
-            )
+            libc::mmap(address as _, bytes as usize, libc::PROT_NONE, flags, fd, offset as _)
         };
         check("mmap", mapped != libc::MAP_FAILED)?;
         page.holders += 1;

@@ -152,9 +152,7 @@ impl Backend for HostBackend {
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let mark = Worker::of(stream)?.mark()?;
         let mut events = lock(&self.events);
-        *events
-            .get_mut(event.0)
-            .ok_or_else(|| unknown("event", event.0))? = Some(mark);
+        *events.get_mut(event.0).ok_or_else(|| unknown("event", event.0))? = Some(mark);
         Ok(())
     }
 
@@ -170,8 +168,7 @@ impl Backend for HostBackend {
     }
 
     fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
-        self.mark_of(event)?
-            .map_or(Ok(true), |mark| mark.reached(patience))
+        self.mark_of(event)?.map_or(Ok(true), |mark| mark.reached(patience))
     }
 
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
@@ -192,17 +189,11 @@ impl Backend for HostBackend {
         let has_room = |staged: &usize| *staged < STAGING_BYTES;
         let mut total = self.staged_bytes.wait_for(patience, has_room);
         if !has_room(&total) {
-            return Err(Error::Timeout {
-                what: "an earlier upload",
-                after: patience,
-            });
+            return Err(Error::Timeout { what: "an earlier upload", after: patience });
         }
         *total += from.len();
         drop(total);
-        let staged = Staged {
-            data: from.to_vec(),
-            total: Arc::clone(&self.staged_bytes),
-        };
+        let staged = Staged { data: from.to_vec(), total: Arc::clone(&self.staged_bytes) };
         let copy = move || {
             let span = Span::new(to, staged.data.len() as u64);
             // SAFETY: the runtime's promise.
@@ -220,10 +211,7 @@ impl Backend for HostBackend {
         patience: Duration,
     ) -> Result<()> {
         if !Worker::of(stream)?.mark()?.reached(patience)? {
-            return Err(Error::Timeout {
-                what: "a copy to the host",
-                after: patience,
-            });
+            return Err(Error::Timeout { what: "a copy to the host", after: patience });
         }
         // SAFETY: earlier writes have finished, and the caller borrows the buffer, so that no
         // later one can have been queued.

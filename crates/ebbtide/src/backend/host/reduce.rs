@@ -122,10 +122,7 @@ mod tests {
     use crate::Element;
 
     fn one<T: Element>(how: Reduce, values: &[T]) -> T {
-        let parts: Vec<_> = values
-            .iter()
-            .map(|x| bytemuck::bytes_of(x).to_vec())
-            .collect();
+        let parts: Vec<_> = values.iter().map(|x| bytemuck::bytes_of(x).to_vec()).collect();
         let mut out = T::zeroed();
         reduce(T::DTYPE, how, &parts, bytemuck::bytes_of_mut(&mut out));
         out

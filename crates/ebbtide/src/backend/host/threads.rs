@@ -65,10 +65,7 @@ impl Threads {
         if state.present.is_empty() {
             gathering.retain(|other| !Arc::ptr_eq(other, &room));
         }
-        Err(Error::Timeout {
-            what: "joining the communicator",
-            after: patience,
-        })
+        Err(Error::Timeout { what: "joining the communicator", after: patience })
     }
 }
 
@@ -87,9 +84,8 @@ fn enter(id: [u8; 128], rank: usize, world: usize) -> Result<Arc<Room>> {
             room.world
         )));
     }
-    let (is_new, present) = room
-        .state
-        .update(|state| (state.present.insert(rank), state.present.len()));
+    let (is_new, present) =
+        room.state.update(|state| (state.present.insert(rank), state.present.len()));
     if !is_new {
         return Err(Error::InvalidArgument(format!(
             "rank {rank} has already joined this communicator"
@@ -157,8 +153,6 @@ impl Transport for Threads {
     }
 
     fn hang_up(&self, channel: u16) {
-        self.room
-            .state
-            .update(|state| state.hung_up.insert((self.rank, channel)));
+        self.room.state.update(|state| state.hung_up.insert((self.rank, channel)));
     }
 }

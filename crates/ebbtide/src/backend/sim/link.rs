@@ -33,12 +33,7 @@ impl SimLink {
     pub fn join(machine: &Arc<Machine>, rank: usize, world: usize) -> Arc<dyn Link> {
         let id = super::unique_id();
         machine.state.lock().links.insert(id, Peers::Answering);
-        Arc::new(Self {
-            machine: Arc::clone(machine),
-            id,
-            rank,
-            world,
-        })
+        Arc::new(Self { machine: Arc::clone(machine), id, rank, world })
     }
 
     fn begin(&self, kind: CallKind) -> Result<()> {

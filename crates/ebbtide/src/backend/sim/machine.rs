@@ -78,11 +78,7 @@ pub(super) fn span(address: u64, bytes: u64) -> Range<u64> {
 }
 
 pub(super) fn refusal(call: CallKind, message: impl Into<String>) -> Error {
-    Error::Driver {
-        call: call.name(),
-        code: -1,
-        message: message.into(),
-    }
+    Error::Driver { call: call.name(), code: -1, message: message.into() }
 }
 
 impl Machine {
@@ -102,11 +98,7 @@ impl Machine {
             launches: Vec::new(),
             discarded: Vec::new(),
         });
-        Self {
-            capacity,
-            granularity,
-            state,
-        }
+        Self { capacity, granularity, state }
     }
 
     /// Runs something that the device's user does, and reports it if it breaks a rule. Only a
@@ -182,24 +174,17 @@ impl State {
     }
 
     pub fn stream(&mut self, RawStream(handle): RawStream) -> Result<&mut SimStream, Violation> {
-        self.streams
-            .get_mut(handle)
-            .ok_or_else(|| unknown("stream", handle))
+        self.streams.get_mut(handle).ok_or_else(|| unknown("stream", handle))
     }
 
     pub fn event(&self, RawEvent(handle): RawEvent) -> Result<&Clock, Violation> {
-        self.events
-            .get(handle)
-            .ok_or_else(|| unknown("event", handle))
+        self.events.get(handle).ok_or_else(|| unknown("event", handle))
     }
 
     /// The stream's lane, for something that a capture cannot contain.
     pub fn lane_for(&mut self, what: &str, stream: RawStream) -> Result<usize, Violation> {
         match self.stream(stream)? {
-            SimStream {
-                lane,
-                capture: None,
-            } => Ok(*lane),
+            SimStream { lane, capture: None } => Ok(*lane),
             _ => Err(Violation::misuse(format!("{what} on a capturing stream"))),
         }
     }
@@ -207,10 +192,7 @@ impl State {
     /// Runs the work, or records it if the stream is capturing.
     pub fn queue(&mut self, stream: RawStream, work: Work) -> Result<(), Violation> {
         match self.stream(stream)? {
-            SimStream {
-                capture: Some((_, recording)),
-                ..
-            } => recording.work.push(work),
+            SimStream { capture: Some((_, recording)), .. } => recording.work.push(work),
             &mut SimStream { lane, .. } => self.run(lane, work),
         }
         Ok(())
@@ -244,9 +226,7 @@ impl State {
     /// An access by the host itself, which is ordered only after what it has seen finish.
     pub fn host_access(&mut self, what: &str, range: Range<u64>, kind: AccessKind) {
         let seen = self.timeline.seen();
-        let checked = self
-            .memory
-            .check(what, range, kind, |old| seen.includes(old.tick));
+        let checked = self.memory.check(what, range, kind, |old| seen.includes(old.tick));
         self.report(checked);
     }
 
@@ -278,10 +258,7 @@ impl State {
             self.queue(stream, work.clone())?;
         }
         match self.stream(stream)? {
-            SimStream {
-                capture: Some((_, outer)),
-                ..
-            } => outer.nested.push(recording),
+            SimStream { capture: Some((_, outer)), .. } => outer.nested.push(recording),
             &mut SimStream { lane, .. } => {
                 let earlier =
                     |(tick, other): &(Tick, _)| tick.lane == lane && Arc::ptr_eq(other, &recording);
@@ -294,16 +271,13 @@ impl State {
 
     pub fn destroy_graph(&mut self, graph: RawGraph) -> Result<(), Violation> {
         let recording = self.graphs.remove(graph.0);
-        self.discarded
-            .push(recording.ok_or_else(|| unknown("graph", graph.0))?);
+        self.discarded.push(recording.ok_or_else(|| unknown("graph", graph.0))?);
         Ok(())
     }
 
     fn end_launches(&mut self) {
         let seen = self.timeline.seen();
-        let ended = self
-            .launches
-            .extract_if(.., |(tick, _)| seen.includes(*tick));
+        let ended = self.launches.extract_if(.., |(tick, _)| seen.includes(*tick));
         self.discarded.extend(ended.map(|(_, recording)| recording));
     }
 }

@@ -64,20 +64,12 @@ fn misuse<T>(what: &str, range: &Range<u64>, problem: &str) -> Checked<T> {
 
 fn describe(earlier: Use) -> String {
     let Use { tick, kind, what } = earlier;
-    format!(
-        "{what} ({kind:?}, step {} of stream {})",
-        tick.number, tick.lane
-    )
+    format!("{what} ({kind:?}, step {} of stream {})", tick.number, tick.lane)
 }
 
 impl Memory {
     pub fn new(capacity: u64, granularity: u64) -> Self {
-        Self {
-            capacity,
-            granularity,
-            next_virtual: granularity.max(1 << 40),
-            ..Self::default()
-        }
+        Self { capacity, granularity, next_virtual: granularity.max(1 << 40), ..Self::default() }
     }
 
     pub fn free_bytes(&self) -> u64 {
@@ -86,11 +78,7 @@ impl Memory {
 
     /// Reservations, pages and mappings.
     pub fn counts(&self) -> [usize; 3] {
-        [
-            self.reservations.len(),
-            self.pages.len(),
-            self.mappings.len(),
-        ]
+        [self.reservations.len(), self.pages.len(), self.mappings.len()]
     }
 
     #[cfg(test)]
@@ -130,21 +118,13 @@ impl Memory {
     pub fn create_page(&mut self, bytes: u64, exportable: bool) -> Checked<Option<PageHandle>> {
         self.check_granular("a page", &(0..bytes))?;
         let physical = self.next_physical;
-        let Some(end) = physical
-            .checked_add(bytes)
-            .filter(|_| bytes <= self.free_bytes())
-        else {
+        let Some(end) = physical.checked_add(bytes).filter(|_| bytes <= self.free_bytes()) else {
             return Ok(None);
         };
         self.next_physical = end;
         self.used_bytes += bytes;
         self.peak_bytes = self.peak_bytes.max(self.used_bytes);
-        let page = Page {
-            bytes,
-            exportable,
-            released: false,
-            mappings: 0,
-        };
+        let page = Page { bytes, exportable, released: false, mappings: 0 };
         self.pages.insert(physical, page);
         Ok(Some(PageHandle(physical)))
     }
@@ -184,12 +164,7 @@ impl Memory {
             return misuse("a map", &range, "is not of one whole page");
         }
         page.mappings += 1;
-        let mapping = Mapping {
-            bytes,
-            page: handle.0,
-            usable: false,
-            registrations: 0,
-        };
+        let mapping = Mapping { bytes, page: handle.0, usable: false, registrations: 0 };
         self.mappings.insert(range.start, mapping);
         Ok(())
     }
@@ -249,14 +224,8 @@ impl Memory {
 
     /// Like a driver, it unmaps even when that is too early.
     pub fn unmap(&mut self, range: Range<u64>, seen: &Clock) -> Checked {
-        let &mut Mapping {
-            page,
-            registrations,
-            ..
-        } = self.mapping("an unmap", &range)?;
-        let running = self
-            .by_virtual
-            .find(range.clone(), |u| !seen.includes(u.tick));
+        let &mut Mapping { page, registrations, .. } = self.mapping("an unmap", &range)?;
+        let running = self.by_virtual.find(range.clone(), |u| !seen.includes(u.tick));
         self.by_virtual.forget(range.clone());
         self.remove_from_runs(&range);
         self.mappings.remove(&range.start);
@@ -267,22 +236,13 @@ impl Memory {
             None if registrations > 0 => "comes while it is registered".into(),
             None => return Ok(()),
         };
-        Err(violation(
-            ViolationKind::EarlyUnmap,
-            "an unmap",
-            &range,
-            &problem,
-        ))
+        Err(violation(ViolationKind::EarlyUnmap, "an unmap", &range, &problem))
     }
 
     pub fn register(&mut self, range: Range<u64>) -> Checked {
         let page = self.mapping("a registration", &range)?.page;
         if !self.pages.get(&page).is_some_and(|page| page.exportable) {
-            return misuse(
-                "a registration",
-                &range,
-                "is of a page that is not exportable",
-            );
+            return misuse("a registration", &range, "is of a page that is not exportable");
         }
         self.mapping("a registration", &range)?.registrations += 1;
         Ok(())
@@ -297,12 +257,7 @@ impl Memory {
     /// The physical range under the first part of `rest`, which is advanced past it.
     fn translate(&self, what: &str, rest: &mut Range<u64>) -> Checked<Range<u64>> {
         let Some((start, run)) = self.run_at(rest.start) else {
-            return Err(violation(
-                ViolationKind::Unmapped,
-                what,
-                rest,
-                "reaches unmapped memory",
-            ));
+            return Err(violation(ViolationKind::Unmapped, what, rest, "reaches unmapped memory"));
         };
         let end = run.end.min(rest.end);
         let physical = run.physical + (rest.start - start)..run.physical + (end - start);

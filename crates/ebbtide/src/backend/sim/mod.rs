@@ -77,8 +77,7 @@ impl Backend for SimBackend {
     }
 
     fn free_bytes(&self) -> Result<u64> {
-        self.machine
-            .call(CallKind::FreeBytes, |state| Ok(state.memory.free_bytes()))
+        self.machine.call(CallKind::FreeBytes, |state| Ok(state.memory.free_bytes()))
     }
 
     fn reserve_addresses(&self, bytes: u64) -> Result<u64> {
@@ -89,31 +88,25 @@ impl Backend for SimBackend {
 
     fn free_addresses(&self, address: u64, bytes: u64) -> Result<()> {
         let range = span(address, bytes);
-        self.machine
-            .call(CallKind::FreeAddresses, |s| s.memory.unreserve(range))
+        self.machine.call(CallKind::FreeAddresses, |s| s.memory.unreserve(range))
     }
 
     fn create_page(&self, bytes: u64, exportable: bool) -> Result<Option<PageHandle>> {
-        self.machine.call(CallKind::CreatePage, |state| {
-            state.memory.create_page(bytes, exportable)
-        })
+        self.machine.call(CallKind::CreatePage, |state| state.memory.create_page(bytes, exportable))
     }
 
     fn release_page(&self, page: PageHandle) -> Result<()> {
-        self.machine
-            .call(CallKind::ReleasePage, |s| s.memory.release_page(page))
+        self.machine.call(CallKind::ReleasePage, |s| s.memory.release_page(page))
     }
 
     fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()> {
         let range = span(address, bytes);
-        self.machine
-            .call(CallKind::Map, |s| s.memory.map(range, page))
+        self.machine.call(CallKind::Map, |s| s.memory.map(range, page))
     }
 
     fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
         let range = span(address, bytes);
-        self.machine
-            .call(CallKind::GrantAccess, |s| s.memory.grant_access(range))
+        self.machine.call(CallKind::GrantAccess, |s| s.memory.grant_access(range))
     }
 
     fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
@@ -223,10 +216,7 @@ impl Backend for SimBackend {
             Ok(state.timeline.clock(lane).clone())
         })?;
         if !self.machine.await_point(&point, patience)? {
-            return Err(Error::Timeout {
-                what: "a copy to the host",
-                after: patience,
-            });
+            return Err(Error::Timeout { what: "a copy to the host", after: patience });
         }
         to.fill(0);
         Ok(())
@@ -260,8 +250,7 @@ impl Backend for SimBackend {
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
-        self.machine
-            .call(CallKind::BeginCapture, |s| s.begin_capture(stream))
+        self.machine.call(CallKind::BeginCapture, |s| s.begin_capture(stream))
     }
 
     fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
@@ -274,13 +263,11 @@ impl Backend for SimBackend {
     }
 
     fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
-        self.machine
-            .call(CallKind::Launch, |s| s.launch(graph, stream))
+        self.machine.call(CallKind::Launch, |s| s.launch(graph, stream))
     }
 
     fn destroy_graph(&self, graph: RawGraph) {
-        self.machine
-            .destroy(CallKind::DestroyGraph, |s| s.destroy_graph(graph));
+        self.machine.destroy(CallKind::DestroyGraph, |s| s.destroy_graph(graph));
     }
 
     fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {

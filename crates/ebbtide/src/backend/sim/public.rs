@@ -41,10 +41,7 @@ impl SimBuilder {
     /// The smallest page in bytes; 2 MiB by default. Opening a runtime fails unless it is a power
     /// of two, at least 256 and at most the capacity.
     pub fn granularity(self, granularity: u64) -> Self {
-        Self {
-            granularity,
-            ..self
-        }
+        Self { granularity, ..self }
     }
 
     /// When work finishes.
@@ -55,9 +52,7 @@ impl SimBuilder {
     /// Makes the device.
     pub fn build(self) -> Sim {
         let machine = Machine::new(self.capacity, self.granularity, self.schedule);
-        Sim {
-            machine: Arc::new(machine),
-        }
+        Sim { machine: Arc::new(machine) }
     }
 }
 
@@ -101,11 +96,7 @@ impl fmt::Debug for Sim {
 impl Sim {
     /// Starts from the defaults.
     pub fn builder() -> SimBuilder {
-        SimBuilder {
-            capacity: 4 << 40,
-            granularity: 2 << 20,
-            schedule: Schedule::default(),
-        }
+        SimBuilder { capacity: 4 << 40, granularity: 2 << 20, schedule: Schedule::default() }
     }
 
     /// The first 64 rules broken, oldest first.
@@ -203,18 +194,13 @@ impl ForeignGraph {
     /// Replays the graph on `stream`, again without telling the runtime.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let stream = stream.raw();
-        self.sim
-            .machine
-            .checked(|state| state.launch(self.raw, stream))
+        self.sim.machine.checked(|state| state.launch(self.raw, stream))
     }
 }
 
 impl Drop for ForeignGraph {
     fn drop(&mut self) {
         // The graph is ours, so it exists.
-        let _ = self
-            .sim
-            .machine
-            .checked(|state| state.destroy_graph(self.raw));
+        let _ = self.sim.machine.checked(|state| state.destroy_graph(self.raw));
     }
 }

@@ -28,10 +28,7 @@ pub enum ViolationKind {
 
 impl Violation {
     pub(super) fn misuse(message: impl Into<String>) -> Self {
-        Self {
-            kind: ViolationKind::Misuse,
-            message: message.into(),
-        }
+        Self { kind: ViolationKind::Misuse, message: message.into() }
     }
 }
 

@@ -45,8 +45,7 @@ impl Bench {
     }
 
     fn touch(&self, stream: RawStream, offset: u64, bytes: u64, kind: AccessKind) {
-        self.device
-            .announce(stream, self.base + offset, bytes, kind);
+        self.device.announce(stream, self.base + offset, bytes, kind);
     }
 
     fn fence(&self, stream: RawStream) -> RawEvent {
@@ -214,9 +213,7 @@ fn a_graph_is_checked_at_launch_and_keeps_its_token_until_that_ends() {
     let token = Arc::new(());
     t.device.begin_capture(t.a).unwrap();
     t.touch(t.a, 0, 256, Write);
-    t.device
-        .tie_to_capture(t.a, Box::new(token.clone()))
-        .unwrap();
+    t.device.tie_to_capture(t.a, Box::new(token.clone())).unwrap();
     let graph = t.device.end_capture(t.a).unwrap();
     t.touch(t.b, 0, 256, Read);
     assert_eq!(t.found(), []);

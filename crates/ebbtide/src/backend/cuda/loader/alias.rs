@@ -14,11 +14,7 @@ use std::path::Path;
 
 use super::Handle;
 
-const MACHINE: u16 = if cfg!(target_arch = "aarch64") {
-    libc::EM_AARCH64
-} else {
-    libc::EM_X86_64
-};
+const MACHINE: u16 = if cfg!(target_arch = "aarch64") { libc::EM_AARCH64 } else { libc::EM_X86_64 };
 
 const DT_NULL: u64 = 0;
 const DT_NEEDED: u64 = 1;
@@ -32,10 +28,7 @@ const DT_SONAME: u64 = 14;
 /// Makes the loader answer a request for `name` with the symbols of `target`.
 pub(super) fn load(name: &str, target: &Path) -> Result<(), String> {
     let file = in_memory(&image(name, target)).map_err(|error| error.to_string())?;
-    Handle::open(
-        format!("/proc/self/fd/{}", file.as_raw_fd()),
-        libc::RTLD_LAZY,
-    )?;
+    Handle::open(format!("/proc/self/fd/{}", file.as_raw_fd()), libc::RTLD_LAZY)?;
     // The loader remembers the path, so the descriptor's number must never name another file.
     std::mem::forget(file);
     Ok(())

@@ -43,8 +43,7 @@ impl Handle {
     pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         // SAFETY: the address is not null, and the caller vouches for its type.
-        self.address(name)
-            .map(|address| unsafe { std::mem::transmute_copy(&address) })
+        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 
     pub fn address(self, name: &CStr) -> Option<NonNull<c_void>> {
@@ -98,12 +97,12 @@ pub(super) fn load(library: Library) -> Result<&'static Loaded> {
         return Ok(loaded);
     }
     let entry = catalog::entry(library);
-    let loaded = find(entry)
-        .and_then(|handle| accept(entry, handle))
-        .map_err(|problem| Error::MissingLibrary {
+    let loaded = find(entry).and_then(|handle| accept(entry, handle)).map_err(|problem| {
+        Error::MissingLibrary {
             name: entry.files[0].to_owned(),
             detail: format!("{problem}. {}", entry.remedy),
-        })?;
+        }
+    })?;
     Ok(slot.get_or_init(|| loaded))
 }
 
@@ -143,11 +142,8 @@ fn accept(entry: &Entry, found: Handle) -> Result<Loaded, String> {
     if let Some(prefix) = entry.companion {
         load_companion(&found_at, prefix);
     }
-    let handle = if entry.used_by_cudarc {
-        as_cudarc_sees_it(entry, found, &found_at)?
-    } else {
-        found
-    };
+    let handle =
+        if entry.used_by_cudarc { as_cudarc_sees_it(entry, found, &found_at)? } else { found };
     let path = checked_path(entry, handle)?;
     Ok(Loaded {
         handle,

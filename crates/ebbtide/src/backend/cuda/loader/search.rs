@@ -6,17 +6,13 @@ use std::path::{Path, PathBuf};
 /// Relative entries are ignored here: the working directory must not decide what code runs.
 fn paths_in(variable: &str) -> Vec<PathBuf> {
     let list = env::var_os(variable).unwrap_or_default();
-    env::split_paths(&list)
-        .filter(|path| path.is_absolute())
-        .collect()
+    env::split_paths(&list).filter(|path| path.is_absolute()).collect()
 }
 
 /// The folders that the operator named.
 pub(super) fn chosen_folders() -> Vec<PathBuf> {
     let list = env::var_os("EBBTIDE_LIBRARY_PATH").unwrap_or_default();
-    env::split_paths(&list)
-        .filter_map(|path| std::path::absolute(path).ok())
-        .collect()
+    env::split_paths(&list).filter_map(|path| std::path::absolute(path).ok()).collect()
 }
 
 /// Toolkits and pip wheels, those that the environment points to first.

@@ -33,10 +33,7 @@ pub(super) fn check(
 pub(super) fn failure(call: &'static str, code: sys::ncclResult_t) -> Error {
     // SAFETY: both return static C strings, and the second ignores its argument.
     let (kind, detail) = unsafe {
-        (
-            text(sys::ncclGetErrorString(code)),
-            text(sys::ncclGetLastError(std::ptr::null_mut())),
-        )
+        (text(sys::ncclGetErrorString(code)), text(sys::ncclGetLastError(std::ptr::null_mut())))
     };
     Error::Driver {
         call,
@@ -109,14 +106,12 @@ pub(super) unsafe fn issue(
                 "ncclBroadcast",
                 result::broadcast(input, output, count, dtype, root as _, comm, stream),
             ),
-            Operation::Send { to } => check(
-                "ncclSend",
-                result::send(input, count, dtype, to as _, comm, stream),
-            ),
-            Operation::Receive { from } => check(
-                "ncclRecv",
-                result::recv(output, count, dtype, from as _, comm, stream),
-            ),
+            Operation::Send { to } => {
+                check("ncclSend", result::send(input, count, dtype, to as _, comm, stream))
+            }
+            Operation::Receive { from } => {
+                check("ncclRecv", result::recv(output, count, dtype, from as _, comm, stream))
+            }
         }
     }
 }

@@ -68,10 +68,7 @@ impl Comm {
         let progress = grouped(|| {
             // SAFETY: the slot outlives the group, and NCCL has not started its thread yet.
             unsafe {
-                _ = check(
-                    "ncclCommInitRank",
-                    result::comm_init_rank(slot, world, id, rank),
-                )?;
+                _ = check("ncclCommInitRank", result::comm_init_rank(slot, world, id, rank))?;
                 self.own(*slot);
             }
             Ok(())
@@ -93,20 +90,13 @@ impl Comm {
     pub fn visit(&self) -> Option<Visit<'_>> {
         let visiting = self.visitors.try_read().ok()?;
         let raw = self.raw.load(Ordering::SeqCst);
-        (!raw.is_null()).then_some(Visit {
-            raw,
-            _visiting: visiting,
-        })
+        (!raw.is_null()).then_some(Visit { raw, _visiting: visiting })
     }
 
     #[inline]
     pub fn turn(&self) -> Result<Turn<'_>> {
         let seen = lock(&self.turn);
-        Ok(Turn {
-            visit: self.visit().ok_or_else(ended)?,
-            seen,
-            _entered: self.context.enter()?,
-        })
+        Ok(Turn { visit: self.visit().ok_or_else(ended)?, seen, _entered: self.context.enter()? })
     }
 
     /// Waits until NCCL has finished a call that it left in progress.
@@ -189,10 +179,7 @@ impl Comm {
 pub(super) unsafe fn state(call: &'static str, raw: sys::ncclComm_t) -> Result<Progress> {
     let mut state = sys::ncclResult_t::ncclSuccess;
     // SAFETY: the caller's promise.
-    _ = check(
-        call,
-        unsafe { sys::ncclCommGetAsyncError(raw, &mut state) }.result(),
-    )?;
+    _ = check(call, unsafe { sys::ncclCommGetAsyncError(raw, &mut state) }.result())?;
     check(call, state.result())
 }
 

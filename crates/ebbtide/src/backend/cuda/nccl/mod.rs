@@ -49,18 +49,11 @@ impl NcclLink {
         loader::load(Library::Nccl)?;
         let ranks = i32::try_from(world)
             .map_err(|_| Error::InvalidArgument(format!("NCCL cannot join {world} ranks")))?;
-        let id = sys::ncclUniqueId {
-            internal: bytemuck::cast(id.to_bytes()),
-        };
+        let id = sys::ncclUniqueId { internal: bytemuck::cast(id.to_bytes()) };
         let comm = Comm::new(context, meter);
-        let link = Self {
-            comm: Arc::clone(&comm),
-            rank,
-        };
-        within("joining", patience, move || {
-            comm.join(id, rank as i32, ranks)
-        })
-        .inspect_err(|_| link.abort())?;
+        let link = Self { comm: Arc::clone(&comm), rank };
+        within("joining", patience, move || comm.join(id, rank as i32, ranks))
+            .inspect_err(|_| link.abort())?;
         Ok(Arc::new(link))
     }
 }
@@ -69,10 +62,7 @@ impl Link for NcclLink {
     fn submit(&self, stream: RawStream, calls: &[Call]) -> Result<()> {
         let mut turn = self.comm.turn()?;
         let raw = turn.visit.raw;
-        let _charged = turn
-            .seen
-            .has_news(calls)
-            .then(|| self.comm.meter.charge(NCCL));
+        let _charged = turn.seen.has_news(calls).then(|| self.comm.meter.charge(NCCL));
         // SAFETY: it is our turn, and the runtime has checked the ranges and keeps them mapped.
         unsafe {
             let progress = match calls {
@@ -109,10 +99,7 @@ impl Link for NcclLink {
         let color = rank.map_or(SPLIT_NO_COLOR, |_| members[0] as i32);
         let parent = Arc::clone(&self.comm);
         let child = Comm::new(&parent.context, &parent.meter);
-        let link = Self {
-            comm: Arc::clone(&child),
-            rank: rank.unwrap_or(0),
-        };
+        let link = Self { comm: Arc::clone(&child), rank: rank.unwrap_or(0) };
         let key = link.rank as i32;
         within("splitting", patience, move || {
             let turn = parent.turn()?;
@@ -153,18 +140,11 @@ impl Link for NcclLink {
                 let code = sys::ncclCommWindowRegister(raw, memory, bytes, slot.cast(), flags);
                 ("ncclCommWindowRegister", code)
             } else {
-                (
-                    "ncclCommRegister",
-                    sys::ncclCommRegister(raw, memory, bytes, slot),
-                )
+                ("ncclCommRegister", sys::ncclCommRegister(raw, memory, bytes, slot))
             };
             self.comm.settle(call, raw, check(call, code.result())?)?;
         }
-        Ok(Box::new(Registration {
-            comm: Arc::clone(&self.comm),
-            handle: handle as usize,
-            window,
-        }))
+        Ok(Box::new(Registration { comm: Arc::clone(&self.comm), handle: handle as usize, window }))
     }
 
     fn nccl_handle(&self) -> Option<u64> {

@@ -1,0 +1,47 @@
+//! The lock around the allocator's state.
+//!
+//! It is held for tens of nanoseconds and never across a device call. A sleeping mutex needs an
+//! atomic exchange to unlock, which is a fifth of an allocation's cost, and under contention its
+//! hand-overs cost more than the work. This one unlocks with a plain store, and waiters back off.
+
+use std::time::Duration;
+
+use spin::mutex::{SpinMutex, SpinMutexGuard};
+
+pub(crate) type StateGuard<'a, T> = SpinMutexGuard<'a, T>;
+
+/// Rounds of waiting, each twice as long as the last, before the thread gives up its core.
+const SPINS: u32 = 8;
+/// Rounds after which the holder is taken to be descheduled, or to be making a snapshot.
+const YIELDS: u32 = 64;
+
+pub(super) struct StateLock<T>(SpinMutex<T>);
+
+impl<T> StateLock<T> {
+    pub fn new(value: T) -> Self {
+        Self(SpinMutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> StateGuard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|| self.wait())
+    }
+
+    #[cold]
+    fn wait(&self) -> StateGuard<'_, T> {
+        let mut round = 0;
+        loop {
+            match round {
+                ..SPINS => (0..4 << round).for_each(|_| std::hint::spin_loop()),
+                SPINS..YIELDS => std::thread::yield_now(),
+                _ => std::thread::sleep(Duration::from_micros(50)),
+            }
+            round = (round + 1).min(YIELDS);
+            if !self.0.is_locked()
+                && let Some(guard) = self.0.try_lock()
+            {
+                return guard;
+            }
+        }
+    }
+}

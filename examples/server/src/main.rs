@@ -171,9 +171,12 @@ fn lead(
 
 fn follow(rank: &Rank, worker: &mut Worker) -> Result<()> {
     if rank.placements()[0].pid != std::process::id() {
-        // Ctrl-C reaches every process, but it is for rank 0 to stop the others in order.
-        // SAFETY: ignoring a signal installs no handler.
-        unsafe { libc::signal(libc::SIGINT, libc::SIG_IGN) };
+        // These reach every process, but it is for rank 0 to stop the others in order. And mpirun
+        // kills the rest as soon as one obeys, before rank 0 has answered its clients.
+        for signal in [libc::SIGINT, libc::SIGTERM] {
+            // SAFETY: ignoring a signal installs no handler.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
     }
     worker.follow()
 }

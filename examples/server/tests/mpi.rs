@@ -11,7 +11,7 @@ fn under_mpirun(deadline: &str) -> Server {
     mpirun
         .args("--allow-run-as-root --oversubscribe --bind-to none -n 3".split(' '))
         .arg(BINARY);
-    mpirun.env("EBBTIDE_CONF", format!("deadline={deadline}"));
+    mpirun.env("EBBTIDE_CONF", format!("deadline:{deadline}"));
     Server::start(mpirun, Shape::TINY.write().path(), "--backend host")
 }
 

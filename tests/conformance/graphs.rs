@@ -1,0 +1,220 @@
+//! Captures, ours and other libraries'.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ebbtide::Reduce::Sum;
+use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use ebbtide::{Buffer, Communicator, Result, Stream};
+
+use crate::harness::{Bench, assert_at_most, empty, eventually, out_of_memory};
+
+suite!(Plan::ranks(2), [sim, host, cuda]:
+    graphs_of_every_batch_share_one_pool_and_give_the_same_bits,
+    dropping_the_graph_first_ends_cleanly,
+    dropping_the_communicator_first_ends_cleanly,
+    dropping_the_buffer_first_ends_cleanly,
+    dropping_the_runtime_first_ends_cleanly,
+);
+suite!(Plan::ranks(1), [sim, host, cuda]:
+    a_capture_that_fails_leaves_the_stream_as_it_was,
+    a_graph_keeps_and_orders_the_buffers_that_it_uses,
+    graphs_of_one_pool_never_run_at_the_same_time,
+);
+suite!(Plan::ranks(2), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
+
+const LAYERS: u32 = 4;
+
+/// Each layer makes a new buffer from the last and all-reduces it, which doubles it.
+fn forward(
+    comm: &Communicator,
+    a: &Stream,
+    input: &Buffer<u32>,
+    output: &mut Buffer<u32>,
+    words: usize,
+) -> Result<()> {
+    let mut x = a.alloc(words)?;
+    a.copy(&input.slice(..words)?, &mut x)?;
+    for _ in 0..LAYERS {
+        let mut y = a.alloc(words)?;
+        a.copy(&x, &mut y)?;
+        x = comm.all_reduce(a, y, Sum)?.wait(a)?;
+    }
+    a.copy(&x, &mut output.slice_mut(..words)?)
+}
+
+fn graphs_of_every_batch_share_one_pool_and_give_the_same_bits(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (comm, pool) = (t.join_warm(&a, t.words(64))?, runtime.graph_pool());
+    let (mut input, mut output) = (a.alloc(t.words(64))?, a.alloc(t.words(64))?);
+    let mut graphs = Vec::new();
+    for words in [64, 32, 8, 1].map(|batch| t.words(batch)) {
+        a.fill(&mut input, 1)?;
+        forward(&comm, &a, &input, &mut output, words)?;
+        t.expect(&a, &output.slice(..words)?, 1 << LAYERS)?;
+        let (graph, ()) = a.capture(&pool, || forward(&comm, &a, &input, &mut output, words))?;
+        graphs.push((graph, words));
+    }
+    assert_at_most("the pool", pool.stats().reserved_bytes, 2 * t.mib(64) + t.slack());
+
+    for (value, (graph, words)) in (2..).zip(graphs.iter().chain(&graphs)) {
+        runtime.trim()?;
+        let mut bystander = a.alloc(t.words(128))?;
+        a.fill(&mut bystander, 99)?;
+        a.fill(&mut input, value)?;
+        graph.launch(&a)?;
+        t.expect(&a, &output.slice(..*words)?, value << LAYERS)?;
+        t.expect(&a, &bystander, 99)?;
+    }
+    drop((graphs, pool, input, output));
+    empty(&runtime)
+}
+
+/// Drops graph, communicator, buffer and runtime in the six orders that begin with `first`.
+fn drop_in_every_order(t: &Bench, first: usize) -> Result<()> {
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let (runtime, a) = t.open()?;
+        let alive = Arc::new(());
+        let held_by_runtime = alive.clone();
+        runtime.on_pressure(move |_| Arc::strong_count(&held_by_runtime) == 0);
+
+        let (comm, mut y) = (t.join(&runtime)?, a.alloc::<u32>(1024)?);
+        a.fill(&mut y, 1)?;
+        comm.all_reduce(&a, &mut y, Sum)?.wait(&a)?;
+        let (graph, ()) =
+            a.capture(&runtime.graph_pool(), || comm.all_reduce(&a, &mut y, Sum).map(drop))?;
+        graph.launch(&a)?;
+        t.expect(&a, &y, 4)?;
+
+        let parts: [Box<dyn Any>; 4] =
+            [Box::new(graph), Box::new(comm), Box::new(y), Box::new((runtime, a))];
+        let mut parts = Vec::from(parts.map(Some));
+        parts.remove(first);
+        order.into_iter().for_each(|index| parts[index] = None);
+        eventually("the runtime has gone", || Ok(Arc::strong_count(&alive) == 1))?;
+    }
+    Ok(())
+}
+
+fn dropping_the_graph_first_ends_cleanly(t: &Bench) -> Result<()> {
+    drop_in_every_order(t, 0)
+}
+
+fn dropping_the_communicator_first_ends_cleanly(t: &Bench) -> Result<()> {
+    drop_in_every_order(t, 1)
+}
+
+fn dropping_the_buffer_first_ends_cleanly(t: &Bench) -> Result<()> {
+    drop_in_every_order(t, 2)
+}
+
+fn dropping_the_runtime_first_ends_cleanly(t: &Bench) -> Result<()> {
+    drop_in_every_order(t, 3)
+}
+
+fn a_capture_that_fails_leaves_the_stream_as_it_was(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open_with("limit", t.mib(512))?;
+    let (pool, mut x) = (runtime.graph_pool(), a.alloc(1024)?);
+    a.fill(&mut x, 1)?;
+    out_of_memory(a.capture(&pool, || {
+        a.fill(&mut x, 2)?;
+        let _fits = a.alloc::<u32>(t.words(256))?;
+        a.alloc::<u32>(t.words(256))
+    }));
+    assert_refused!(a.capture(&pool, || a.read(&x)), Capture, "to the host");
+    assert_refused!(a.capture(&pool, || a.synchronize()), Capture, "captured");
+    assert_refused!(
+        a.capture(&pool, || a.capture(&pool, || a.fill(&mut x, 2))),
+        Capture,
+        "another capture"
+    );
+    t.expect(&a, &x, 1)?;
+
+    let (graph, ()) = a.capture(&pool, || a.fill(&mut x, 3))?;
+    graph.launch(&a)?;
+    t.expect(&a, &x, 3)?;
+    drop((graph, pool, x));
+    empty(&runtime)
+}
+
+fn a_graph_keeps_and_orders_the_buffers_that_it_uses(t: &Bench) -> Result<()> {
+    let ((runtime, a), words) = (t.open()?, t.words(64));
+    let b = runtime.stream()?;
+    let (mut input, mut output) = (a.alloc(words)?, a.alloc(words)?);
+    let (graph, ()) = a.capture(&runtime.graph_pool(), || a.copy(&input, &mut output))?;
+
+    let gate = b.hold()?;
+    b.fill(&mut input, 5)?;
+    drop(input);
+    let mut other = b.alloc::<u32>(words)?;
+    b.fill(&mut other, 6)?;
+    graph.launch(&a)?;
+    assert!(!a.fence()?.is_finished()?);
+    drop((gate, graph, other));
+    t.expect(&b, &output, 5)?;
+    drop(output);
+    empty(&runtime)
+}
+
+fn graphs_of_one_pool_never_run_at_the_same_time(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (b, pool) = (runtime.stream()?, runtime.graph_pool());
+    let capture = |value| {
+        a.capture(&pool, || {
+            let mut scratch = a.alloc(t.words(64))?;
+            a.fill(&mut scratch, value)?;
+            t.expect(&a, &scratch, value)
+        })
+    };
+    let ((first, ()), (second, ())) = (capture(1)?, capture(2)?);
+    first.launch(&a)?;
+    second.launch(&b)?;
+    let gate = a.hold()?;
+    first.launch(&a)?;
+    second.launch(&b)?;
+    assert!(!b.fence()?.is_finished()?);
+
+    // Launches that are queued still need the pool's pages.
+    drop((first, second, pool));
+    assert_eq!(runtime.trim()?.released_bytes, 0);
+    drop(gate);
+    empty(&runtime)
+}
+
+/// Captures with the backend's own calls, and returns what launches the graph.
+fn foreign_capture(
+    t: &Bench,
+    a: &Stream,
+    record: impl FnOnce() -> Result<()>,
+) -> Result<Box<dyn Fn()>> {
+    if let Some(sim) = &t.sim {
+        let ((graph, recorded), a) = (sim.foreign_capture(a, record)?, a.clone());
+        return recorded.map(|()| Box::new(move || graph.launch(&a).unwrap()) as _);
+    }
+    let stream = a.cuda_stream()?;
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    record()?;
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags).unwrap().expect("a graph");
+    Ok(Box::new(move || graph.launch().unwrap()))
+}
+
+fn allocating_and_reducing_in_a_foreign_capture_is_safe(t: &Bench) -> Result<()> {
+    let ((runtime, a), words) = (t.open()?, t.words(64));
+    let (b, comm) = (runtime.stream()?, t.join_warm(&a, words)?);
+    let (mut input, mut output) = (a.alloc(words)?, a.alloc(words)?);
+    b.fill(&mut input, 1)?;
+    let launch = foreign_capture(t, &a, || forward(&comm, &a, &input, &mut output, words))?;
+    drop(input);
+    for _ in 0..3 {
+        runtime.trim()?;
+        let mut bystander = b.alloc(3 * words)?;
+        b.fill(&mut bystander, 99)?;
+        a.fill(&mut output, 0)?;
+        launch();
+        t.expect(&a, &output, 1 << LAYERS)?;
+        t.expect(&b, &bystander, 99)?;
+    }
+    drop((launch, output));
+    empty(&runtime)
+}

@@ -1,0 +1,259 @@
+//! What a scenario needs in order to run unchanged on every backend.
+
+mod meeting;
+mod ranks;
+mod verifier;
+
+use std::fmt::Debug;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake};
+use std::time::{Duration, Instant};
+
+use ebbtide::sim::Sim;
+use ebbtide::{
+    BackendKind, Builder, CommId, Communicator, Error, OutOfMemory, Readable, Reduce, Result,
+    Runtime, Stream,
+};
+pub use ranks::{Plan, check_sim};
+
+pub const MIB: u64 = 1 << 20;
+
+/// Longer than anything here takes on a busy machine, so that running into it is a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Makes a test of each scenario for each backend.
+macro_rules! suite {
+    ($plan:expr, $backends:tt: $($scenario:ident),+ $(,)?) => {
+        $(suite!(@scenario $plan, $scenario, $backends);)+
+    };
+    (@scenario $plan:expr, $scenario:ident, [$($backend:ident),+]) => {
+        mod $scenario {
+            use crate::harness::Plan;
+            $(suite!(@test $backend, $plan, super::$scenario);)+
+        }
+    };
+    (@test cuda, $plan:expr, $scenario:path) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn cuda() {
+            $plan.cuda(concat!(module_path!(), "::cuda"), $scenario);
+        }
+    };
+    (@test $backend:ident, $plan:expr, $scenario:path) => {
+        #[test]
+        fn $backend() {
+            $plan.$backend($scenario);
+        }
+    };
+}
+
+/// One rank's view of a scenario.
+pub struct Bench {
+    pub backend: BackendKind,
+    pub rank: usize,
+    pub world: usize,
+    /// This rank's device, if it is simulated.
+    pub sim: Option<Sim>,
+    meeting: meeting::Meeting,
+    verifier: verifier::Verifier,
+}
+
+impl Bench {
+    /// Sizes shrink where bytes cross the CPU: on the host, and between ranks that share a GPU.
+    fn is_scaled_down(&self) -> bool {
+        self.backend == BackendKind::Host || self.backend == BackendKind::Cuda && self.world > 1
+    }
+
+    /// `full`, or the stand-in for it where bytes are slow.
+    pub fn pick<T>(&self, full: T, scaled_down: T) -> T {
+        if self.is_scaled_down() { scaled_down } else { full }
+    }
+
+    /// So many MiB at full size, in bytes at this bench's scale.
+    pub fn mib(&self, mib: u64) -> u64 {
+        mib * MIB / self.pick(1, 32)
+    }
+
+    /// The same, in `u32` elements.
+    pub fn words(&self, mib: u64) -> usize {
+        self.mib(mib) as usize / 4
+    }
+
+    /// What whole pages may add to a figure.
+    pub fn slack(&self) -> u64 {
+        self.pick(32, 2) * MIB
+    }
+
+    /// Default settings, except that pages and the pending budget shrink with the sizes.
+    pub fn builder(&self) -> Builder {
+        let builder = Runtime::builder().backend(self.backend);
+        let builder = self.sim.iter().cloned().fold(builder, Builder::sim);
+        let builder = builder.set("deadline", "30s").set("join_deadline", "60s");
+        match self.is_scaled_down() {
+            true => builder.set("page_size", "2MiB").set("pending_budget", "1MiB"),
+            false => builder,
+        }
+    }
+
+    pub fn open(&self) -> Result<(Runtime, Stream)> {
+        open(self.builder())
+    }
+
+    pub fn open_with(&self, key: &str, value: impl ToString) -> Result<(Runtime, Stream)> {
+        open(self.builder().set(key, &value.to_string()))
+    }
+
+    /// Every rank's bytes, exchanged without ebbtide.
+    pub fn share(&self, ours: &[u8]) -> Vec<Vec<u8>> {
+        self.meeting.share(ours)
+    }
+
+    pub fn barrier(&self) {
+        self.share(&[]);
+    }
+
+    pub fn join(&self, runtime: &Runtime) -> Result<Communicator> {
+        let id = match self.rank {
+            0 => CommId::new(runtime)?.to_bytes(),
+            _ => [0; 128],
+        };
+        let id = self.share(&id).remove(0).try_into().expect("an id");
+        Communicator::join(runtime, CommId::from_bytes(id), self.rank, self.world)
+    }
+
+    /// Joins, and leaves the allocator empty. NCCL's first call of a size connects the ranks,
+    /// which could block behind a held stream, so that call is made here.
+    pub fn join_warm(&self, stream: &Stream, words: usize) -> Result<Communicator> {
+        let comm = self.join(stream.runtime())?;
+        let mut whole = stream.alloc::<u32>(words)?;
+        let part = stream.alloc::<u32>(words / self.world)?;
+        comm.all_gather(stream, &part, &mut whole)?.synchronize()?;
+        comm.all_reduce(stream, whole, Reduce::Sum)?.synchronize()?;
+        drop(part);
+        empty(stream.runtime())?;
+        Ok(comm)
+    }
+
+    /// Queues a kernel that reads all of `data` and counts the elements that are not `value`.
+    /// The host does not wait, so no race is hidden; the test fails at its end if any were found.
+    pub fn expect(
+        &self,
+        stream: &Stream,
+        data: &impl Readable<Element = u32>,
+        value: u32,
+    ) -> Result<()> {
+        self.verifier.expect(stream, data.view(), value)
+    }
+
+    /// Reads `data` back and compares it, except on the simulator, which has no contents.
+    #[track_caller]
+    pub fn assert_holds<B>(&self, stream: &Stream, data: &B, expected: &[B::Element]) -> Result<()>
+    where
+        B: Readable<Element: PartialEq + Debug>,
+    {
+        let found = stream.read(data)?;
+        assert_eq!(found.len(), expected.len());
+        if self.sim.is_none() && found != expected {
+            let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap();
+            panic!("element {at} is {:?}, not {:?}", found[at], expected[at]);
+        }
+        Ok(())
+    }
+
+    /// What the device, not the allocator, says that this process holds.
+    pub fn device_use(&self, runtime: &Runtime) -> Result<u64> {
+        let account = runtime.account()?;
+        Ok(match self.backend {
+            BackendKind::Cuda => account.process_bytes,
+            _ => runtime.device().total_bytes - account.device_free_bytes,
+        })
+    }
+
+    /// Ends this rank's process with no goodbye, if it has one to itself.
+    pub fn vanish(&self) {
+        if self.backend == BackendKind::Cuda {
+            self.meeting.report_success();
+            // SAFETY: it ends the process, and runs nothing more.
+            unsafe { libc::_exit(0) }
+        }
+    }
+}
+
+pub fn open(builder: Builder) -> Result<(Runtime, Stream)> {
+    let runtime = builder.open()?;
+    let stream = runtime.stream()?;
+    Ok((runtime, stream))
+}
+
+/// Finishes all work, and checks that every byte then goes back to the driver.
+#[track_caller]
+pub fn empty(runtime: &Runtime) -> Result<()> {
+    runtime.synchronize()?;
+    // A trim gives its own fences only a moment, which a busy machine can miss.
+    eventually("all memory is returned", || {
+        runtime.trim()?;
+        let stats = runtime.stats();
+        Ok(stats.reserved_bytes + stats.mapped_address_bytes == 0)
+    })?;
+    runtime.check_invariants().unwrap();
+    runtime.reset_peaks();
+    Ok(())
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let began = Instant::now();
+    while !holds()? {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep((began.elapsed() / 4).min(Duration::from_millis(5)));
+    }
+    Ok(())
+}
+
+#[track_caller]
+pub fn assert_at_most(what: &str, bytes: u64, bound: u64) {
+    assert!(bytes <= bound, "{what}: {bytes} is more than {bound}");
+}
+
+#[track_caller]
+pub fn out_of_memory<T: Debug>(result: Result<T>) -> OutOfMemory {
+    match result {
+        Err(Error::OutOfMemory(report)) => *report,
+        other => panic!("expected to run out of memory, but got {other:?}"),
+    }
+}
+
+/// Checks that a result is the given kind of error, and that its message has these words.
+macro_rules! assert_refused {
+    ($result:expr, $kind:ident, $words:expr) => {
+        match $result {
+            Err(error @ ebbtide::Error::$kind { .. }) if error.to_string().contains($words) => {}
+            other => panic!("expected {} with {:?}, got {other:?}", stringify!($kind), $words),
+        }
+    };
+}
+
+pub fn from_env<T: FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name}={text} is not a number")))
+}
+
+/// The smallest executor. It polls only when woken, so a lost wake-up is a failure.
+pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    struct Signal(std::sync::mpsc::Sender<()>);
+    impl Wake for Signal {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let (sender, woken) = std::sync::mpsc::channel();
+    let waker = Arc::new(Signal(sender)).into();
+    let mut future = std::pin::pin!(future.into_future());
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => woken.recv_timeout(PATIENCE).expect("a wake-up"),
+        }
+    }
+}

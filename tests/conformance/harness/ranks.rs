@@ -1,0 +1,172 @@
+//! Running a scenario's ranks: as threads, or on CUDA as copies of this test binary.
+//!
+//! NCCL accepts several ranks on one GPU only from processes that claim different hosts. A
+//! process for each also keeps one test's held stream from blocking another's driver calls.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::RwLock;
+use std::time::{Duration, Instant};
+
+use ebbtide::sim::{Resources, Schedule, Sim};
+use ebbtide::{BackendKind, Result};
+
+use super::meeting::{self, Meeting};
+use super::verifier::Verifier;
+use super::{Bench, PATIENCE, eventually, from_env};
+
+const RANK: &str = "CONFORMANCE_RANK";
+const DIRECTORY: &str = "CONFORMANCE_DIRECTORY";
+
+/// Tests share the GPU, except those that fill it or measure it.
+static GPU: RwLock<()> = RwLock::new(());
+
+type Scenario = fn(&Bench) -> Result<()>;
+
+pub struct Plan {
+    world: usize,
+    alone: bool,
+    time_limit: Duration,
+}
+
+/// What every scenario owes the simulator: no rule broken, and nothing left behind.
+#[track_caller]
+pub fn check_sim(sim: &Sim) {
+    let began = Instant::now();
+    // Communicators close in the background.
+    let settled = || Ok(sim.resources() == Resources::default() || began.elapsed() > PATIENCE / 4);
+    assert_eq!(sim.violations(), []);
+    eventually("the runtime has closed", settled).unwrap();
+    assert_eq!(sim.violations(), []);
+    assert_eq!(sim.resources(), Resources::default(), "leaked");
+}
+
+impl Plan {
+    pub fn ranks(world: usize) -> Self {
+        Self {
+            world,
+            alone: false,
+            time_limit: from_env("CONFORMANCE_TIME_LIMIT")
+                .map_or(2 * PATIENCE, Duration::from_secs),
+        }
+    }
+
+    pub fn alone(self) -> Self {
+        Self { alone: true, ..self }
+    }
+
+    pub fn lasting(self, duration: Duration) -> Self {
+        let time_limit = self.time_limit + duration;
+        Self { time_limit, ..self }
+    }
+
+    pub fn sim(&self, scenario: Scenario) {
+        for schedule in [Schedule::HostAhead, Schedule::Eager, Schedule::Seeded(1)] {
+            println!("under {schedule:?}");
+            self.on_threads(Some(schedule), scenario);
+        }
+    }
+
+    pub fn host(&self, scenario: Scenario) {
+        self.on_threads(None, scenario);
+    }
+
+    fn on_threads(&self, schedule: Option<Schedule>, scenario: Scenario) {
+        let directory = tempfile::tempdir().unwrap();
+        let backend = schedule.map_or(BackendKind::Host, |_| BackendKind::Sim);
+        std::thread::scope(|scope| {
+            for rank in 0..self.world {
+                let sim = schedule.map(|s| Sim::builder().capacity(80 << 30).schedule(s).build());
+                let directory = directory.path();
+                scope.spawn(move || self.run_rank(backend, sim, rank, directory, scenario));
+            }
+        });
+    }
+
+    fn run_rank(
+        &self,
+        backend: BackendKind,
+        sim: Option<Sim>,
+        rank: usize,
+        directory: &Path,
+        scenario: Scenario,
+    ) {
+        let bench = Bench {
+            backend,
+            rank,
+            world: self.world,
+            sim,
+            meeting: Meeting::new(directory, rank, self.world),
+            verifier: Verifier::new(backend),
+        };
+        if let Err(error) = scenario(&bench) {
+            panic!("rank {rank}: {error}\n{error:?}");
+        }
+        assert_eq!(bench.verifier.wrong_elements(), 0, "wrong elements");
+        bench.sim.iter().for_each(check_sim);
+        bench.meeting.report_success();
+    }
+
+    /// `test` is the calling test's path, beginning with this crate's name.
+    pub fn cuda(&self, test: &str, scenario: Scenario) {
+        if let Some((rank, directory)) = from_env(RANK).zip(from_env::<PathBuf>(DIRECTORY)) {
+            return self.run_rank(BackendKind::Cuda, None, rank, &directory, scenario);
+        }
+        // A failed test poisons the lock, which still locks.
+        let _turn = match self.alone {
+            true => (Some(GPU.write()), None),
+            false => (None, Some(GPU.read())),
+        };
+        let (_, test) = test.split_once("::").unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let log = |rank| directory.path().join(format!("log.{rank}"));
+        let start = |rank| start_rank(test, rank, directory.path(), &log(rank));
+        let mut ranks: Vec<Child> = (0..self.world).map(start).collect();
+        let began = Instant::now();
+        self.supervise(&mut ranks);
+
+        let mut passed = true;
+        for (rank, mut child) in ranks.into_iter().enumerate() {
+            let _ = child.kill();
+            let status = child.wait().unwrap();
+            passed &= status.success() && meeting::has_succeeded(directory.path(), rank);
+            let output = fs::read(log(rank)).unwrap();
+            let output = String::from_utf8_lossy(&output);
+            println!("rank {rank}, after {:.1?}: {status}\n{}", began.elapsed(), output.trim());
+        }
+        assert!(passed, "a rank failed, or outlasted {:?}", self.time_limit);
+    }
+
+    /// Returns once all ranks have ended, soon after one has failed, or at the time limit.
+    fn supervise(&self, ranks: &mut [Child]) {
+        let mut deadline = Instant::now() + self.time_limit;
+        while Instant::now() < deadline {
+            let ended: Vec<_> = ranks.iter_mut().filter_map(|r| r.try_wait().unwrap()).collect();
+            if ended.len() == ranks.len() {
+                return;
+            }
+            if ended.iter().any(|status| !status.success()) {
+                deadline = deadline.min(Instant::now() + Duration::from_secs(1));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+fn start_rank(test: &str, rank: usize, directory: &Path, log: &Path) -> Child {
+    let log = File::create(log).unwrap();
+    Command::new(std::env::current_exe().unwrap())
+        .args([test, "--exact", "--ignored", "--nocapture", "--quiet"])
+        .env(RANK, rank.to_string())
+        .env(DIRECTORY, directory)
+        .env("NCCL_HOSTID", format!("conformance-{rank}"))
+        .env("NCCL_SOCKET_IFNAME", "lo")
+        .env("NCCL_IB_DISABLE", "1")
+        // Streams that share a hardware queue would be held together.
+        .env("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+        .stdout(log.try_clone().unwrap())
+        .stderr(log)
+        .spawn()
+        .unwrap()
+}

@@ -1,0 +1,20 @@
+//! One suite for the simulator, the host backend and CUDA. See `docs/testing.md`.
+//!
+//! A scenario is a function of a [`harness::Bench`], and `suite!` makes a test of it for each
+//! backend. Streams are called `a` (compute) and `b` (another); the communicator has its own.
+
+#[macro_use]
+mod harness;
+
+mod collectives;
+mod failures;
+mod graphs;
+mod history;
+mod injection;
+mod lifetimes;
+mod memory;
+mod patterns;
+mod pools;
+mod random;
+mod soak;
+mod streams;

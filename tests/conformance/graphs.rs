@@ -20,6 +20,7 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     a_capture_that_fails_leaves_the_stream_as_it_was,
     a_graph_keeps_and_orders_the_buffers_that_it_uses,
     graphs_of_one_pool_never_run_at_the_same_time,
+    a_buffer_from_a_capture_follows_earlier_launches_of_its_pool,
 );
 suite!(Plan::ranks(2), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
 
@@ -179,6 +180,22 @@ fn graphs_of_one_pool_never_run_at_the_same_time(t: &Bench) -> Result<()> {
     assert_eq!(runtime.trim()?.released_bytes, 0);
     drop(gate);
     empty(&runtime)
+}
+
+fn a_buffer_from_a_capture_follows_earlier_launches_of_its_pool(t: &Bench) -> Result<()> {
+    let ((runtime, a), words) = (t.open()?, t.words(64));
+    let (b, pool) = (runtime.stream()?, runtime.graph_pool());
+    let (graph, ()) = a.capture(&pool, || a.fill(&mut a.alloc::<u32>(words)?, 1))?;
+    graph.launch(&b)?;
+    let gate = b.hold()?;
+    graph.launch(&b)?;
+    // It gets the memory that the first graph uses as scratch.
+    let mut output = a.capture(&pool, || a.alloc::<u32>(words))?.1;
+    a.fill(&mut output, 2)?;
+    assert!(!a.fence()?.is_finished()?);
+    drop(gate);
+    runtime.synchronize()?;
+    t.expect(&a, &output, 2)
 }
 
 /// Captures with the backend's own calls, and returns what launches the graph.

@@ -296,6 +296,10 @@ fn record(a: &mut Actor, on: &Stream, outside: bool) -> Result<Vec<Buffer<u32>>>
                 let other = stream(a);
                 if other.id() != on.id() {
                     other.fill(&mut other.alloc::<u32>(words(a))?, 1)?;
+                    let shared = scratch.last_mut().filter(|_| outside && a.rng.bool());
+                    shared.map_or(Ok(()), |x| other.fill(x, 2))?;
+                    let graph = any(&mut a.rng, &mut a.graphs).filter(|_| outside);
+                    graph.map_or(Ok(()), |graph| graph.launch(&other))?;
                 }
             }
         }

@@ -38,7 +38,13 @@ impl Heap {
     ) -> Result<Option<Stamp>, Refusal> {
         self.check_usable(block)?;
         self.start_tracking(block.0, Some(stream));
-        Ok(self.records[block.0 as usize].uses.conflict(&self.timeline, stream, kind))
+        let own = self.records[block.0 as usize].uses.conflict(&self.timeline, stream, kind);
+        // Launches from before the block existed may still be using its memory as scratch.
+        let pool = &self.pools[self.pool_of(block.0)];
+        if own.is_none() && pool.kind == PoolKind::Graph {
+            return Ok(pool.debt.stamps().find(|&at| !self.timeline.ordered(Some(stream), at)));
+        }
+        Ok(own)
     }
 
     /// Starts an access that has no conflict left. Its pool can neither sleep nor be reset until

@@ -44,6 +44,8 @@ impl Capture {
         let lane = shared.state().heap.lane(self.pool.inner.open.id, None);
         let served = shared.allocate_slowly(&Request { lane, ..request }, None)?;
         lock(&self.held).made.insert(served.0);
+        // From now on, not from the capture's end: another graph of the pool can be launched.
+        lock(&self.pool.inner.escaped).insert(served.0);
         Ok(served)
     }
 
@@ -145,11 +147,8 @@ impl Stream {
         let capture =
             Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
         let mut capturing = self.begin_capture(&capture)?;
-        let result = record();
-        let Held { made, retained, members } = &*lock(&capture.held);
-        // Even after a failure: other graphs of the pool may overwrite what is still alive.
-        lock(&pool.inner.escaped).extend(made);
-        let result = result?;
+        let result = record()?;
+        let Held { retained, members, .. } = &*lock(&capture.held);
         let graph = Graph {
             raw: capturing.end()?,
             blocks: retained.iter().map(|(&block, &kind)| (block, kind)).collect(),

@@ -24,9 +24,8 @@ fn main() -> anyhow::Result<()> {
     let comm = Communicator::join(&runtime, CommId::new(&runtime)?, 0, 1)?;
 
     let ptx = nvrtc::compile_ptx(SOURCE)?;
-    let square = runtime.charge("loaded modules", || {
-        context.load_module(ptx)?.load_function("square")
-    })?;
+    let square =
+        runtime.charge("loaded modules", || context.load_module(ptx)?.load_function("square"))?;
 
     let x = stream.upload(&[1.0f32, 2.0, 3.0])?;
     let mut y = stream.alloc::<f32>(x.len())?;

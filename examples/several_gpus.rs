@@ -5,12 +5,7 @@ use ebbtide::{BackendKind, CommId, Communicator, Reduce, Runtime};
 fn main() -> anyhow::Result<()> {
     let runtimes: Vec<Runtime> = match ebbtide::cuda::device_count() {
         Ok(gpus @ 1..) => (0..gpus)
-            .map(|gpu| {
-                Runtime::builder()
-                    .backend(BackendKind::Cuda)
-                    .device(gpu)
-                    .open()
-            })
+            .map(|gpu| Runtime::builder().backend(BackendKind::Cuda).device(gpu).open())
             .collect::<Result<_, _>>()?,
         _ => (0..2)
             .map(|_| Runtime::builder().backend(BackendKind::Host).open())
@@ -23,9 +18,7 @@ fn main() -> anyhow::Result<()> {
         let ranks: Vec<_> = (runtimes.iter().enumerate())
             .map(|(rank, runtime)| scope.spawn(move || run_rank(runtime, id, rank, world)))
             .collect();
-        ranks
-            .into_iter()
-            .try_for_each(|rank| rank.join().expect("a rank panicked"))
+        ranks.into_iter().try_for_each(|rank| rank.join().expect("a rank panicked"))
     })
 }
 
@@ -37,10 +30,7 @@ fn run_rank(runtime: &Runtime, id: CommId, rank: usize, world: usize) -> anyhow:
     let sum = comm.all_reduce(&stream, mine, Reduce::Sum)?.synchronize()?;
     let sum = stream.read(&sum)?;
     assert_eq!(sum, [(1..=world as u32).sum::<u32>(); 4]);
-    println!(
-        "rank {rank} of {world} on {}: {sum:?}",
-        runtime.device().name
-    );
+    println!("rank {rank} of {world} on {}: {sum:?}", runtime.device().name);
     Ok(comm.shutdown()?)
 }
 

@@ -115,7 +115,8 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
         assert!(after.bytes("unattributed") * 50 < before.process_bytes, "\n{after}");
         if process.rank == 0 {
             assert_eq!(after.lines, before.lines);
-            assert!(after.others_bytes >= before.others_bytes + 2000 * MIB, "\n{after}");
+            // Other tests come and go on this GPU, so only the neighbour's share is certain.
+            assert!(after.others_bytes >= before.process_bytes + 2048 * MIB, "\n{after}");
         }
         Ok(())
     })

@@ -188,7 +188,13 @@ impl Pairing {
                 let index = known.unwrap_or_else(|| self.add_older(event));
                 let life = &mut self.lives[index];
                 let dropped_earlier = known.is_none() && self.records_requests;
-                life.dropped = if dropped_earlier { 0 } else { life.dropped.min(now) };
+                // A request that completes at once withheld nothing.
+                let waited = life.dropped < now - 1 || self.holders.contains_key(&index);
+                life.dropped = match (dropped_earlier, waited) {
+                    (true, _) => 0,
+                    (_, true) => life.dropped,
+                    _ => now,
+                };
                 life.ended = now;
             }
             _ => {}

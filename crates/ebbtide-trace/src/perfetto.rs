@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde_json::{Value, json};
 
 use crate::Recording;
-use crate::ledger::{Ledger, NEVER};
+use crate::ledger::Ledger;
 use crate::recording::{Action, Device, Event};
 use crate::units::Bytes;
 
@@ -143,7 +143,7 @@ impl<'a> Tracks<'a> {
 
     fn write_withheld(&self, emit: Emit<'_>) -> io::Result<()> {
         for (index, life) in self.ledger.lives.iter().enumerate() {
-            if life.dropped == NEVER || life.ended <= life.dropped + 1 {
+            if life.dropped == life.ended {
                 continue;
             }
             let holder =

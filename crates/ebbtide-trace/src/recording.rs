@@ -158,7 +158,7 @@ impl Recording {
         })
     }
 
-    /// "all-reduce #3 on stream 2 (nccl)", or the stream alone.
+    /// Such as `all-reduce #3 on stream 2`, or the stream alone.
     pub(crate) fn holder_label(&self, holder: &Holder) -> String {
         let stream = self.stream_label(holder.stream);
         match &self.names[holder.collective] {
@@ -169,7 +169,7 @@ impl Recording {
 
     pub(crate) fn stream_label(&self, stream: u64) -> String {
         match self.ebbtide.as_ref().and_then(|ours| ours.stream_names.get(&stream)) {
-            Some(&name) if !name.is_empty() => format!("stream {stream} ({})", &self.names[name]),
+            Some(&name) if !name.is_empty() => format!("stream {stream} \"{}\"", &self.names[name]),
             _ => format!("stream {stream}"),
         }
     }

@@ -66,16 +66,14 @@ impl Recording {
     pub fn replay(&self, runtime: &Runtime, device: Option<u32>) -> Result<Replay> {
         let (ordinal, device) = self.device(device)?;
         let ledger = Ledger::new(device);
-        let (trace, moments) = trace::flatten(&ledger, ordinal);
+        let trace = trace::flatten(&ledger, ordinal);
         let recorded_timeline = timeline::of_ledger(&ledger);
         let mut player = Player::new(runtime, &trace)?;
 
         runtime.reset_peaks();
         let moved_before = runtime.stats().pages_moved;
         let (mut first_pass, mut played, mut reserved_timeline) = (Duration::ZERO, 0, Vec::new());
-        let stride = timeline::stride(ledger.end());
-        for stretch in 0..recorded_timeline.len() as u32 {
-            let until = moments.partition_point(|moment| moment / stride <= stretch);
+        for until in stretch_ends(&trace, &recorded_timeline) {
             first_pass += player.play(&trace.ops[played..until])?;
             reserved_timeline.push(runtime.stats().reserved_bytes);
             played = until;
@@ -102,6 +100,17 @@ impl Recording {
             reserved_timeline,
         })
     }
+}
+
+/// For each sample, how many operations come before the next one's allocation.
+fn stretch_ends(trace: &Trace, timeline: &[Sample]) -> Vec<usize> {
+    let allocations =
+        trace.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::Allocate { .. }));
+    let positions: Vec<_> =
+        allocations.skip(trace.older_blocks as usize).map(|(position, _)| position).collect();
+    let end =
+        |next: &Sample| positions.get(next.at as usize - 1).copied().unwrap_or(trace.ops.len());
+    timeline.iter().skip(1).map(end).chain([trace.ops.len()]).collect()
 }
 
 struct Player {

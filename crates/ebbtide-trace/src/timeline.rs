@@ -3,7 +3,8 @@
 use serde::Serialize;
 
 use crate::Recording;
-use crate::ledger::{Ledger, Level};
+use crate::ledger::Ledger;
+use crate::recording::Action;
 
 /// About one for each pixel of a chart's width.
 const MOST_SAMPLES: usize = 600;
@@ -11,7 +12,7 @@ const MOST_SAMPLES: usize = 600;
 /// How memory stood at one point of a run. The three parts add up to the bytes reserved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Sample {
-    /// The point on the horizontal axis. From a [`Recording`], the number of events so far.
+    /// The point on the horizontal axis. From a [`Recording`], the number of allocations so far.
     pub at: f64,
     /// Bytes in use.
     pub live_bytes: u64,
@@ -22,8 +23,12 @@ pub struct Sample {
 }
 
 impl Sample {
+    pub(crate) fn occupied_bytes(&self) -> u64 {
+        self.live_bytes.saturating_add(self.pending_bytes)
+    }
+
     pub(crate) fn reserved_bytes(&self) -> u64 {
-        self.live_bytes.saturating_add(self.pending_bytes).saturating_add(self.cached_bytes)
+        self.occupied_bytes().saturating_add(self.cached_bytes)
     }
 }
 
@@ -34,36 +39,31 @@ impl Recording {
     }
 }
 
+/// Sampled at the start, after each allocation, and at the end. The dips between a free and the
+/// next allocation would only stripe the chart.
 pub(crate) fn of_ledger(ledger: &Ledger<'_>) -> Vec<Sample> {
-    thin(ledger.levels().map(|(level, _)| level), ledger.end())
-}
-
-/// How many consecutive moments one sample stands for.
-pub(crate) fn stride(end: u32) -> u32 {
-    (end + 1).div_ceil(MOST_SAMPLES as u32)
-}
-
-/// Each sample has the fullest moment of its stretch, under the most reserved in that stretch.
-pub(crate) fn thin(levels: impl Iterator<Item = Level>, end: u32) -> Vec<Sample> {
-    let stride = stride(end);
-    let mut kept: Vec<Level> = Vec::new();
-    for level in levels {
-        match kept.last_mut().filter(|last| last.moment / stride == level.moment / stride) {
-            Some(last) => {
-                let reserved = last.reserved.max(level.reserved);
-                if level.occupied() > last.occupied() {
-                    *last = level;
-                }
-                last.reserved = reserved;
-            }
-            None => kept.push(level),
-        }
-    }
-    let sample = |level: Level| Sample {
-        at: (level.moment / stride * stride).into(),
+    let levels = ledger.levels().filter(|(level, event)| {
+        level.moment == ledger.end() || event.is_none_or(|event| event.action == Action::Allocate)
+    });
+    let samples = levels.zip(0u32..).map(|((level, _), at)| Sample {
+        at: at.into(),
         live_bytes: level.in_use,
         pending_bytes: level.withheld,
         cached_bytes: level.free(),
+    });
+    thin(&samples.collect::<Vec<_>>(), MOST_SAMPLES)
+}
+
+/// Each sample kept is the fullest of its stretch, under the most reserved in that stretch.
+pub(crate) fn thin(samples: &[Sample], most: usize) -> Vec<Sample> {
+    let merge = |stretch: &[Sample]| {
+        let fullest = stretch.iter().max_by_key(|sample| sample.occupied_bytes())?;
+        let reserved = stretch.iter().map(Sample::reserved_bytes).max()?;
+        Some(Sample {
+            at: stretch[0].at,
+            cached_bytes: reserved - fullest.occupied_bytes(),
+            ..*fullest
+        })
     };
-    kept.into_iter().map(sample).collect()
+    samples.chunks(samples.len().div_ceil(most).max(1)).filter_map(merge).collect()
 }

@@ -69,12 +69,11 @@ impl Recording {
     /// The operations of one device, or of the one with the longest history if `device` is `None`.
     pub fn trace(&self, device: Option<u32>) -> Result<Trace> {
         let (ordinal, device) = self.device(device)?;
-        Ok(flatten(&Ledger::new(device), ordinal).0)
+        Ok(flatten(&Ledger::new(device), ordinal))
     }
 }
 
-/// The trace, and the moment of each of its operations.
-pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> (Trace, Vec<u32>) {
+pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> Trace {
     // Within a moment, frees sort first.
     let mut steps = Vec::with_capacity(2 * ledger.lives.len());
     for (life, index) in ledger.lives.iter().zip(0u32..) {
@@ -109,5 +108,5 @@ pub(crate) fn flatten(ledger: &Ledger<'_>, device: u32) -> (Trace, Vec<u32>) {
     trace.streams = streams.len();
     trace.recorded_peak_reserved_bytes =
         ledger.levels().map(|(level, _)| level.reserved).max().unwrap_or(0);
-    (trace, steps.into_iter().map(|(moment, ..)| moment).collect())
+    trace
 }

@@ -4,6 +4,7 @@ use super::case::{Case, heaviest, heaviest_site};
 use super::sites::Sites;
 use super::{Finding, FindingKind};
 use crate::ledger::Life;
+use crate::recording::Action;
 use crate::units::{Bytes, counted};
 
 /// A pipeline keeps a block or two in flight on purpose.
@@ -16,8 +17,8 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     let lives: Vec<&Life> = held().map(|(_, life)| life).collect();
     let largest = lives.iter().map(|life| life.size).max()?;
     let budget = case.recording.ebbtide.as_ref().and_then(|ours| ours.pending_budget);
-    let within_budget =
-        budget.is_some_and(|budget| level.withheld <= budget.saturating_add(largest));
+    let within_budget = budget
+        .is_some_and(|budget| most_withheld_at_growth(case) <= budget.saturating_add(largest));
     let added_to_peak = case.peak_occupied - case.peak_in_use;
     if level.withheld < PILE * largest
         || within_budget
@@ -67,4 +68,13 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Option<Finding> {
     }
     .into();
     Some(finding)
+}
+
+/// The pending budget applies only when memory would otherwise grow.
+fn most_withheld_at_growth(case: &Case<'_>) -> u64 {
+    let growths = case
+        .ledger
+        .levels()
+        .filter(|(_, event)| event.is_some_and(|event| event.action == Action::Map));
+    growths.map(|(level, _)| level.withheld).max().unwrap_or(0)
 }

@@ -6,7 +6,7 @@ use crate::units::{Bytes, Count};
 
 const LEFT: f64 = 58.0;
 const TOP: f64 = 32.0;
-pub(super) const EVENTS: &str = "allocator events";
+pub(super) const ALLOCATIONS: &str = "allocations so far";
 
 pub(super) struct Area<'a> {
     pub samples: &'a [Sample],
@@ -62,9 +62,9 @@ impl Area<'_> {
         );
 
         // Drawn from the top layer down, each filled to the axis, so that no seams show.
-        let occupied = |sample: &Sample| sample.live_bytes.saturating_add(sample.pending_bytes);
+
         let tops: [fn(&Sample) -> u64; 3] =
-            [Sample::reserved_bytes, occupied, |sample| sample.live_bytes];
+            [Sample::reserved_bytes, Sample::occupied_bytes, |sample| sample.live_bytes];
         for (class, top) in ["cached", "pending", "live"].into_iter().zip(tops) {
             let outline = steps(&mut self.samples.iter().map(top));
             svg += &format!(

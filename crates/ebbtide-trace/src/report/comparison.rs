@@ -1,11 +1,11 @@
 //! The page for a comparison of collective modes.
 
-use super::area::{Area, EVENTS};
+use super::area::{ALLOCATIONS, Area};
 use super::axis::{Axis, Drawing};
 use super::bars::{self, Bar};
 use super::markup::{Text, card, facts, page, section, table};
-use crate::Sample;
 use crate::units::{Bytes, Count};
+use crate::{Sample, timeline};
 
 /// What a comparison of collective modes measured.
 ///
@@ -26,7 +26,7 @@ pub struct Comparison {
     pub notes: Vec<String>,
     /// The size of one all-reduce buffer, or 0 if peaks are not to be counted in buffers.
     pub buffer_bytes: u64,
-    /// What [`Sample::at`] counts, with its unit. Empty means allocator events.
+    /// What [`Sample::at`] counts, with its unit. Empty means allocations.
     pub timeline_label: String,
     /// The modes, in the order to show them.
     pub modes: Vec<ComparedMode>,
@@ -57,6 +57,7 @@ pub struct ComparedMode {
     pub timeline: Vec<Sample>,
 }
 
+const SAMPLES_IN_A_CARD: usize = 80;
 const PEAK_HEADING: &str = "Peak memory by mode";
 
 impl Comparison {
@@ -121,9 +122,16 @@ impl Comparison {
             ..*sample
         };
         let area = Area {
-            samples: &mode.timeline.iter().map(above_resident).collect::<Vec<_>>(),
+            samples: &timeline::thin(&mode.timeline, SAMPLES_IN_A_CARD)
+                .iter()
+                .map(above_resident)
+                .collect::<Vec<_>>(),
             layers: ["live", "pending", "cached"],
-            x_label: if self.timeline_label.is_empty() { EVENTS } else { &self.timeline_label },
+            x_label: if self.timeline_label.is_empty() {
+                ALLOCATIONS
+            } else {
+                &self.timeline_label
+            },
             y_label: "memory",
             line: None,
             width: Drawing::HALF,

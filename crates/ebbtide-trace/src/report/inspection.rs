@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::area::{Area, EVENTS};
+use super::area::{ALLOCATIONS, Area};
 use super::axis::{Axis, Drawing};
 use super::bars::{self, Bar};
 use super::markup::{Text, card, page, section, table, tiles};
@@ -109,7 +109,7 @@ fn device_sections(device: &DeviceUsage) -> String {
         let area = Area {
             samples: &device.timeline,
             layers: ["in use", "freed but withheld", "cached or fragmented"],
-            x_label: EVENTS,
+            x_label: ALLOCATIONS,
             y_label: "memory",
             line: None,
             width: Drawing::WIDE,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::area::{Area, EVENTS};
+use super::area::{ALLOCATIONS, Area};
 use super::axis::{Axis, Drawing};
 use super::bars::{self, Bar};
 use super::markup::{card, facts, page, section, tiles};
@@ -34,7 +34,7 @@ impl Replay {
         let area = Area {
             samples: &self.recorded_timeline,
             layers: ["in use", "freed but withheld", &format!("cached by {}", self.recorded_by)],
-            x_label: EVENTS,
+            x_label: ALLOCATIONS,
             y_label: "memory",
             line: Some(("reserved in the replay", &self.reserved_timeline)),
             width: Drawing::WIDE,

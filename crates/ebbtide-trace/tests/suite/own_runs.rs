@@ -167,7 +167,7 @@ fn pytorchs_own_tools_accept_our_snapshots() {
     Recording::from(&runtime.snapshot()).save(folder.path().join("ours.pickle")).unwrap();
     for (arguments, expected) in [
         (&["stats"][..], "total_reserved"),
-        (&["trace"], "# del "),
+        (&["trace"], "\ndel "),
         (&["trace_plot", "-o", "plot.html"], ""),
         (&["segment_plot", "-o", "plot.html"], ""),
     ] {

@@ -1,5 +1,7 @@
 //! The allocator's tunable decisions: how sizes round, and how large new pages are.
 
+use crate::stats::Stats;
+
 /// Every size and address is a multiple of this. cuBLASLt assumes it.
 pub(crate) const ALIGNMENT: u64 = 256;
 
@@ -40,15 +42,20 @@ pub struct Policy {
 
 /// Driver time follows the number of pages, and each hole strands about one page. At this size a
 /// gigabyte maps in about 5 ms, and twenty holes cost 1% of a 16 GB model.
-const LARGEST_PAGE: u64 = 8 << 20;
+const USUAL_PAGE: u64 = 8 << 20;
+/// While buffers are made and hardly any dropped, as when weights load, there are few holes.
+const LOADING_PAGE: u64 = 16 << 20;
+const LOADING_ALLOCATIONS_PER_FREE: u64 = 8;
 /// A small pool gets pages of at most this fraction of it, so that it strands little too.
 const FEWEST_PAGES: u64 = 32;
 
 impl Policy {
     /// The size of the pages to make for a pool that is growing to `pool_bytes`.
-    pub(crate) fn page_for(&self, pool_bytes: u64) -> u64 {
+    pub(crate) fn page_for(&self, pool_bytes: u64, stats: &Stats) -> u64 {
         self.page_size.unwrap_or_else(|| {
-            let share = (pool_bytes / FEWEST_PAGES).clamp(1, LARGEST_PAGE);
+            let loading = stats.frees < stats.allocations / LOADING_ALLOCATIONS_PER_FREE;
+            let largest = if loading { LOADING_PAGE } else { USUAL_PAGE };
+            let share = (pool_bytes / FEWEST_PAGES).clamp(1, largest);
             (1u64 << share.ilog2()).next_multiple_of(self.granularity)
         })
     }

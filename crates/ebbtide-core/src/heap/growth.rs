@@ -89,7 +89,7 @@ impl Heap {
             let (sources, moved, borrowed) = self.pick_pages(lane, anchor, missing, attempt);
             let cap_room = self.pools[pool].room() - borrowed;
             let room = self.room(attempt.device_room).min(cap_room);
-            let page = self.policy.page_for(self.pools[pool].reserved + missing);
+            let page = self.policy.page_for(self.pools[pool].reserved + missing, &self.stats);
             let Some(sizes) = self.new_page_sizes(missing.saturating_sub(moved), page, room) else {
                 return Advice::Exhausted;
             };
@@ -116,7 +116,7 @@ impl Heap {
         }
         let page = match state.kind {
             PoolKind::Registered => u64::MAX,
-            _ => self.policy.page_for(bytes),
+            _ => self.policy.page_for(bytes, &self.stats),
         };
         let (ready, room) = (state.ready, self.room(u64::MAX).min(state.room()));
         let exact = missing.checked_next_multiple_of(self.policy.granularity);

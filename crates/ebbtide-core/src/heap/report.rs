@@ -104,7 +104,7 @@ impl Heap {
         Snapshot {
             device,
             stats: self.stats(),
-            page_bytes: self.policy.page_for(1),
+            page_bytes: self.policy.page_for(1, &self.stats),
             pending_budget: Some(self.policy.pending_budget).filter(|&bytes| bytes != u64::MAX),
             streams: streams.collect(),
             segments,

@@ -221,10 +221,7 @@ impl PendingTensor {
         };
         let stacked = flat.reshape([&[parts], self.part.dims()].concat())?;
         // Moves the ranks' axis to just before `dim`. When that is 0, nothing is copied.
-        let order: Vec<usize> = (1..=dim)
-            .chain([0])
-            .chain(dim + 1..stacked.rank())
-            .collect();
+        let order: Vec<usize> = (1..=dim).chain([0]).chain(dim + 1..stacked.rank()).collect();
         let mut joined = self.part.into_dims();
         joined[dim] *= parts;
         Ok(stacked.permute(order)?.reshape(joined)?)
@@ -233,8 +230,6 @@ impl PendingTensor {
 
 impl fmt::Debug for PendingTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PendingTensor")
-            .field("part", &self.part)
-            .finish_non_exhaustive()
+        f.debug_struct("PendingTensor").field("part", &self.part).finish_non_exhaustive()
     }
 }

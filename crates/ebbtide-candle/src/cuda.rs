@@ -122,15 +122,9 @@ fn reading<R>(tensor: &Tensor, queue: impl FnOnce(u64) -> Result<R>) -> Result<R
 
 /// As [`reading`], under the write lock, which candle lends only to an in-place operation.
 fn writing<R>(tensor: &Tensor, queue: impl FnOnce(u64) -> Result<R>) -> Result<R> {
-    let write = Write {
-        queue: Cell::new(Some(queue)),
-        result: Cell::new(None),
-    };
+    let write = Write { queue: Cell::new(Some(queue)), result: Cell::new(None) };
     tensor.inplace_op1(&write)?;
-    write
-        .result
-        .take()
-        .unwrap_or_else(|| invalid("the tensor is not on a GPU"))
+    write.result.take().unwrap_or_else(|| invalid("the tensor is not on a GPU"))
 }
 
 struct Write<F, R> {

@@ -11,21 +11,15 @@ fn on_ranks(
     deadline: &str,
     body: impl Fn(&Collectives, &Runtime) -> Result<()> + Sync,
 ) {
-    let open = || {
-        Runtime::builder()
-            .backend(BackendKind::Host)
-            .set("deadline", deadline)
-            .open()
-    };
+    let open = || Runtime::builder().backend(BackendKind::Host).set("deadline", deadline).open();
     let id = CommId::new(&open().unwrap()).unwrap();
     let done = Barrier::new(world);
     let run = |rank| {
         let runtime = open().unwrap();
         let communicator = Communicator::join(&runtime, id, rank, world).unwrap();
         let collectives = Collectives::new(&runtime, &communicator, &Device::Cpu).unwrap();
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            body(&collectives, &runtime)
-        }));
+        let result =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&collectives, &runtime)));
         done.wait();
         result.unwrap().unwrap();
     };
@@ -62,10 +56,7 @@ fn all_reduce_of_a_view_leaves_the_rest_alone() {
         let tensor = part(collectives)?;
         let before = tensor.to_vec2::<f32>()?;
         collectives.all_reduce(&tensor.get(1)?, Reduce::Sum)?;
-        assert_eq!(
-            tensor.to_vec2::<f32>()?,
-            [before[0].clone(), vec![16., 18., 20.]]
-        );
+        assert_eq!(tensor.to_vec2::<f32>()?, [before[0].clone(), vec![16., 18., 20.]]);
         Ok(())
     });
 }
@@ -92,15 +83,9 @@ fn all_gather_equals_concatenation_along_each_dimension() {
         for dim in 0..3 {
             let expected = Tensor::cat(&all, dim)?.to_vec3::<u32>()?;
             let mine = &all[collectives.rank()];
+            assert_eq!(collectives.all_gather(mine, dim)?.to_vec3::<u32>()?, expected);
             assert_eq!(
-                collectives.all_gather(mine, dim)?.to_vec3::<u32>()?,
-                expected
-            );
-            assert_eq!(
-                collectives
-                    .start_all_gather(mine, dim)?
-                    .wait()?
-                    .to_vec3::<u32>()?,
+                collectives.start_all_gather(mine, dim)?.wait()?.to_vec3::<u32>()?,
                 expected
             );
         }
@@ -114,18 +99,9 @@ fn overlapped_results_may_be_taken_out_of_order_and_keep_their_input() {
         let input = part(collectives)?;
         let sum = collectives.start_all_reduce(&input.t()?, Reduce::Sum)?;
         let least = collectives.start_all_reduce(&input, Reduce::Min)?;
-        assert_eq!(
-            least.wait()?.to_vec2::<f32>()?,
-            [[0., 1., 2.], [3., 4., 5.]]
-        );
-        assert_eq!(
-            sum.wait()?.to_vec2::<f32>()?,
-            [[10., 16.], [12., 18.], [14., 20.]]
-        );
-        assert_eq!(
-            input.to_vec2::<f32>()?,
-            part(collectives)?.to_vec2::<f32>()?
-        );
+        assert_eq!(least.wait()?.to_vec2::<f32>()?, [[0., 1., 2.], [3., 4., 5.]]);
+        assert_eq!(sum.wait()?.to_vec2::<f32>()?, [[10., 16.], [12., 18.], [14., 20.]]);
+        assert_eq!(input.to_vec2::<f32>()?, part(collectives)?.to_vec2::<f32>()?);
         Ok(())
     });
 }
@@ -149,15 +125,9 @@ fn a_peer_that_never_calls_gives_an_error_and_no_data() {
         if collectives.rank() == 0 {
             let tensor = part(collectives)?;
             let error = collectives.all_reduce(&tensor, Reduce::Sum).unwrap_err();
-            assert!(
-                matches!(error, Error::Runtime(ebbtide::Error::Collective(_))),
-                "{error}"
-            );
+            assert!(matches!(error, Error::Runtime(ebbtide::Error::Collective(_))), "{error}");
             assert!(collectives.synchronize().is_err());
-            assert_eq!(
-                tensor.to_vec2::<f32>()?,
-                part(collectives)?.to_vec2::<f32>()?
-            );
+            assert_eq!(tensor.to_vec2::<f32>()?, part(collectives)?.to_vec2::<f32>()?);
         }
         Ok(())
     });
@@ -166,12 +136,8 @@ fn a_peer_that_never_calls_gives_an_error_and_no_data() {
 #[test]
 fn unsuitable_tensors_are_refused_by_name() {
     on_ranks(1, "60s", |collectives, _| {
-        let refusal = |tensor| {
-            collectives
-                .all_reduce(&tensor, Reduce::Sum)
-                .unwrap_err()
-                .to_string()
-        };
+        let refusal =
+            |tensor| collectives.all_reduce(&tensor, Reduce::Sum).unwrap_err().to_string();
         assert!(refusal(part(collectives)?.t()?).contains("contiguous"));
         assert!(refusal(part(collectives)?.to_dtype(DType::I16)?).contains("I16"));
         let error = collectives.all_gather(&part(collectives)?, 2).unwrap_err();

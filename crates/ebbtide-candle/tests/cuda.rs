@@ -27,11 +27,7 @@ fn filled(value: f32, device: &Device) -> Result<Tensor> {
 
 fn assert_all(tensor: &Tensor, value: f32) -> Result<()> {
     let values = tensor.to_vec1::<f32>()?;
-    assert_eq!(
-        values.iter().find(|&&found| found != value),
-        None,
-        "expected {value}"
-    );
+    assert_eq!(values.iter().find(|&&found| found != value), None, "expected {value}");
     Ok(())
 }
 
@@ -81,10 +77,7 @@ fn threads_on_the_per_thread_stream_never_see_each_others_data() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn a_dropped_tensor_is_not_reused_while_a_held_stream_still_reads_it() -> Result<()> {
     let (_turn, other, runtime) = take_turn()?;
-    let (kept, unknown) = (
-        Device::new_cuda_with_stream(0)?,
-        Device::new_cuda_with_stream(0)?,
-    );
+    let (kept, unknown) = (Device::new_cuda_with_stream(0)?, Device::new_cuda_with_stream(0)?);
     allocator::runtime(&kept)?;
     // Loading a kernel can wait for the whole GPU, so each device loads it before the hold.
     assert_all(&filled(0., &other)?, 0.)?;
@@ -93,15 +86,11 @@ fn a_dropped_tensor_is_not_reused_while_a_held_stream_still_reads_it() -> Result
         let held = runtime.attach(&device.as_cuda_device()?.cuda_stream())?;
         let gate = held.hold()?;
         let copy = (source + 1.)?;
-        let scribbles = (0..8)
-            .map(|_| filled(9., &other))
-            .collect::<Result<Vec<_>>>()?;
+        let scribbles = (0..8).map(|_| filled(9., &other)).collect::<Result<Vec<_>>>()?;
         std::thread::sleep(std::time::Duration::from_millis(20));
         drop(gate);
         assert_all(&copy, 2.)?;
-        scribbles
-            .iter()
-            .try_for_each(|scribble| assert_all(scribble, 9.))?;
+        scribbles.iter().try_for_each(|scribble| assert_all(scribble, 9.))?;
     }
     Ok(())
 }
@@ -114,10 +103,7 @@ fn running_out_of_memory_is_explained_and_the_next_tensor_fits() -> Result<()> {
     let error = Tensor::zeros(too_many, DType::U8, &device).unwrap_err();
     assert!(error.to_string().contains("OUT_OF_MEMORY"), "{error}");
     let cause = allocator::take_last_failure();
-    assert!(
-        matches!(cause, Some(Error::Runtime(ebbtide::Error::OutOfMemory(_)))),
-        "{cause:?}"
-    );
+    assert!(matches!(cause, Some(Error::Runtime(ebbtide::Error::OutOfMemory(_)))), "{cause:?}");
     assert_all(&filled(5., &device)?, 5.)
 }
 
@@ -132,10 +118,7 @@ fn the_drivers_own_memory_goes_back_to_the_driver() -> Result<()> {
     assert_all(&foreign?, 7.)?;
     device.synchronize()?;
     let after = runtime.stats();
-    assert_eq!(
-        (after.allocations, after.frees),
-        (before.allocations, before.frees)
-    );
+    assert_eq!((after.allocations, after.frees), (before.allocations, before.frees));
     Ok(())
 }
 
@@ -148,9 +131,7 @@ fn a_graph_that_the_application_captures_gets_the_drivers_memory() -> Result<()>
     unsafe { gpu.disable_event_tracking() };
     let (stream, total) = (gpu.cuda_stream(), filled(0., &device)?);
     let before = runtime.stats().allocations;
-    stream
-        .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
-        .w()?;
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).w()?;
     total.slice_set(&(&total + 1.)?, 0, 0)?;
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags).w()?.unwrap();
@@ -173,23 +154,16 @@ fn an_overlapped_collective_keeps_its_input_until_it_has_run() -> Result<()> {
     let gate = communicator.stream().hold()?;
     let waited = collectives.start_all_reduce(&filled(2., &device)?, Reduce::Sum)?;
     drop(collectives.start_all_gather(&filled(3., &device)?, 0)?);
-    let later = (0..4)
-        .map(|_| filled(4., &device))
-        .collect::<Result<Vec<_>>>()?;
+    let later = (0..4).map(|_| filled(4., &device)).collect::<Result<Vec<_>>>()?;
     std::thread::sleep(std::time::Duration::from_millis(20));
     drop(gate);
 
     assert_all(&waited.wait()?, 2.)?;
     collectives.synchronize()?;
-    later
-        .into_iter()
-        .try_for_each(|tensor| assert_all(&tensor, 4.))?;
+    later.into_iter().try_for_each(|tensor| assert_all(&tensor, 4.))?;
     assert_eq!(runtime.stats().live_bytes, before);
 
     let refused = Collectives::new(&runtime, &communicator, &Device::new_cuda(0)?).unwrap_err();
-    assert!(
-        refused.to_string().contains("new_cuda_with_stream"),
-        "{refused}"
-    );
+    assert!(refused.to_string().contains("new_cuda_with_stream"), "{refused}");
     Ok(())
 }

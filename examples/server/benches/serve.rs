@@ -80,10 +80,7 @@ fn run(args: Args) -> Result<bool> {
     let lengths: Vec<_> = logged.iter().map(cut).collect();
     let context = args.max_prompt.saturating_add(args.max_generated);
     let shape = match args.backend.as_str() {
-        "host" => Shape {
-            context,
-            ..Shape::TINY
-        },
+        "host" => Shape { context, ..Shape::TINY },
         _ => Shape {
             layers: 2,
             hidden: 1024,
@@ -98,24 +95,13 @@ fn run(args: Args) -> Result<bool> {
     say!(
         "{} requests; {} prompts cut to {}, {} completions cut to {}",
         lengths.len(),
-        logged
-            .iter()
-            .filter(|each| each.0 > args.max_prompt)
-            .count(),
+        logged.iter().filter(|each| each.0 > args.max_prompt).count(),
         args.max_prompt,
-        logged
-            .iter()
-            .filter(|each| each.1 > args.max_generated)
-            .count(),
+        logged.iter().filter(|each| each.1 > args.max_generated).count(),
         args.max_generated
     );
     let model = shape.write();
-    let bench = Bench {
-        args: &args,
-        shape,
-        model: model.path(),
-        lengths,
-    };
+    let bench = Bench { args: &args, shape, model: model.path(), lengths };
     let mut passed = true;
     for name in &args.runs {
         let began = Instant::now();
@@ -145,22 +131,14 @@ fn read_log(path: &Path, count: usize) -> Result<Vec<(usize, usize)>> {
         context_tokens: std::num::NonZeroUsize,
         generated_tokens: std::num::NonZeroUsize,
     }
-    let mut reader = csv::ReaderBuilder::new()
-        .trim(csv::Trim::All)
-        .from_path(path)?;
-    let rows = reader
-        .deserialize()
-        .take(count)
-        .collect::<Result<Vec<Row>, _>>()?;
+    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_path(path)?;
+    let rows = reader.deserialize().take(count).collect::<Result<Vec<Row>, _>>()?;
     ensure!(
         rows.len() == count && count > 0,
         "it has {} of the {count} requests asked for",
         rows.len()
     );
-    Ok(rows
-        .iter()
-        .map(|row| (row.context_tokens.get(), row.generated_tokens.get()))
-        .collect())
+    Ok(rows.iter().map(|row| (row.context_tokens.get(), row.generated_tokens.get())).collect())
 }
 
 struct Bench<'a> {
@@ -172,12 +150,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn start(&self, ranks: usize, options: &str) -> Server {
-        let Args {
-            backend,
-            share_gpu,
-            server,
-            ..
-        } = self.args;
+        let Args { backend, share_gpu, server, .. } = self.args;
         let sharing = if *share_gpu { "--share-gpu" } else { "" };
         let options = format!(
             "--backend {backend} --ranks {ranks} {sharing} --max-batch {MAX_BATCH} \
@@ -218,20 +191,14 @@ impl Bench<'_> {
     }
 
     fn kill_a_rank(&self) -> Result<bool> {
-        ensure!(
-            self.args.backend != "host",
-            "`kill` needs ranks that are processes, as on CUDA"
-        );
+        ensure!(self.args.backend != "host", "`kill` needs ranks that are processes, as on CUDA");
         let mut server = self.start(2, "");
         let mut running = server.stream(greedy_request(&[1], self.shape.context - 1));
         running.next();
         server.signal(1, libc::SIGKILL);
         let killed = Instant::now();
         let last = running.last().unwrap_or_default();
-        say!(
-            "{:.1?} after rank 1 was killed, the client had: {last}",
-            killed.elapsed()
-        );
+        say!("{:.1?} after rank 1 was killed, the client had: {last}", killed.elapsed());
         Ok(last["error"]["code"] == 503 && !server.wait().success())
     }
 
@@ -241,10 +208,7 @@ impl Bench<'_> {
             .collect();
         let server = self.start(ranks, &format!("--allocator {allocator}"));
         let loaded = server.memory();
-        send_all(
-            &server,
-            requests[..WARM_UP_REQUESTS.min(requests.len())].to_vec(),
-        )?;
+        send_all(&server, requests[..WARM_UP_REQUESTS.min(requests.len())].to_vec())?;
 
         let began = Instant::now();
         let quarters = send_all(&server, requests)?;
@@ -252,20 +216,13 @@ impl Bench<'_> {
         let idle = server.memory_when_idle();
         let unloaded = server.unload();
 
-        let (prompt, new) = self
-            .lengths
-            .iter()
-            .fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1));
+        let (prompt, new) =
+            self.lengths.iter().fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1));
         let mib = |rank: &Value, key: &str| {
             rank["allocator"][key].as_f64().unwrap_or(f64::NAN) / 1048576.
         };
         let first = |report: &Value, key| mib(&report["ranks"][0], key);
-        let by_quarter = |key| {
-            quarters
-                .iter()
-                .map(|report| first(report, key))
-                .collect::<Vec<_>>()
-        };
+        let by_quarter = |key| quarters.iter().map(|report| first(report, key)).collect::<Vec<_>>();
         say!(
             "{allocator}, {ranks} rank(s): {prompt} prompt and {new} generated tokens in \
              {seconds:.2} s: {:.0} tokens/s, {:.0} generated/s",
@@ -274,17 +231,15 @@ impl Bench<'_> {
         );
         say!("  rank 0, MiB, after each quarter of the requests:");
         say!("    peak live     {:.0?}", by_quarter("peak_live_bytes"));
-        say!(
-            "    peak reserved {:.0?}",
-            by_quarter("peak_reserved_bytes")
-        );
+        say!("    peak reserved {:.0?}", by_quarter("peak_reserved_bytes"));
         let live = [&loaded, &idle].map(|report| first(report, "live_bytes"));
-        let left: Vec<_> = unloaded
-            .iter()
-            .map(|rank| mib(rank, "reserved_bytes"))
-            .collect();
+        let left: Vec<_> = unloaded.iter().map(|rank| mib(rank, "reserved_bytes")).collect();
         say!("  live before and after {live:.2?}; reserved on each rank after unloading {left:?}");
-        Ok(live[0] == live[1] && left.iter().all(|&mib| mib == 0.))
+        let late_growth = |key| first(&idle, key) - first(&quarters[(quarters.len() - 1) / 2], key);
+        // Reserved memory may follow a new peak of live memory, and must not drift beyond that.
+        let drift = late_growth("peak_reserved_bytes") - late_growth("peak_live_bytes");
+        let flat = drift <= 0.05 * first(&idle, "peak_reserved_bytes");
+        Ok(flat && live[0] == live[1] && left.iter().all(|&mib| mib == 0.))
     }
 }
 
@@ -302,17 +257,11 @@ fn send_all(server: &Server, requests: Vec<Value>) -> Result<Vec<Value>> {
             );
             let (wanted, events) = running.pop_front().context("no request is running")?;
             let last = events.last().unwrap_or_default();
-            ensure!(
-                last["usage"]["completion_tokens"] == wanted,
-                "a request ended with {last}"
-            );
+            ensure!(last["usage"]["completion_tokens"] == wanted, "a request ended with {last}");
             if done * 4 / total > (done - 1) * 4 / total {
                 reports.push(scope.spawn(|| server.memory()));
             }
         }
-        reports
-            .into_iter()
-            .map(|report| report.join().ok().context("no memory report"))
-            .collect()
+        reports.into_iter().map(|report| report.join().ok().context("no memory report")).collect()
     })
 }

@@ -41,10 +41,7 @@ impl Budget {
             // A tenth is left for the parts of pages that lie between caches.
             let usable = room / 10 * 9;
             let wanted = args.cache_budget.unwrap_or(usable);
-            ensure!(
-                wanted <= usable,
-                "--cache-budget is too large: {usable} bytes are left"
-            );
+            ensure!(wanted <= usable, "--cache-budget is too large: {usable} bytes are left");
             wanted
         } else {
             args.cache_budget.unwrap_or(CPU_DEFAULT_BYTES)
@@ -55,21 +52,14 @@ impl Budget {
             "{total} bytes of cache hold no request: each token takes {token_bytes}. Raise \
              --cache-budget, or make room with a lower --step-tokens or --max-context"
         );
-        Ok(Self {
-            free_tokens: Arc::new(Semaphore::new(total_tokens)),
-            total_tokens,
-            token_bytes,
-        })
+        Ok(Self { free_tokens: Arc::new(Semaphore::new(total_tokens)), total_tokens, token_bytes })
     }
 
     pub fn claim(&self, tokens: usize) -> Result<Claim, Refusal> {
         if tokens > self.total_tokens {
             return Err(Refusal::NeverFits);
         }
-        self.free_tokens
-            .clone()
-            .try_acquire_many_owned(tokens as u32)
-            .or(Err(Refusal::NotNow))
+        self.free_tokens.clone().try_acquire_many_owned(tokens as u32).or(Err(Refusal::NotNow))
     }
 
     pub fn bytes_for(&self, tokens: usize) -> u64 {
@@ -88,11 +78,7 @@ impl Budget {
 fn least_room(rank: &Rank) -> Result<u64> {
     // Ranks that share a GPU must all have loaded before any of them looks.
     rank.gather(&())?;
-    let sharers = if rank.shares_gpu() {
-        rank.world() as u64
-    } else {
-        1
-    };
+    let sharers = if rank.shares_gpu() { rank.world() as u64 } else { 1 };
     let room = rank.runtime().budget()?.available_bytes / sharers;
     Ok(rank.gather(&room)?.into_iter().min().unwrap_or(room))
 }

@@ -32,11 +32,7 @@ use crate::worker::Worker;
 
 ebbtide_candle::global_allocator!();
 
-const DEFAULT_BACKEND: &str = if cfg!(feature = "cuda") {
-    "auto"
-} else {
-    "host"
-};
+const DEFAULT_BACKEND: &str = if cfg!(feature = "cuda") { "auto" } else { "host" };
 
 /// Serves a Llama-architecture model, sharded over ranks, at /v1/completions.
 #[derive(Parser)]
@@ -85,14 +81,8 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
-    let usage = error
-        .downcast_ref()
-        .is_some_and(ebbtide_launch::Error::is_usage);
-    ExitCode::from(if usage || error.is::<BadInput>() {
-        2
-    } else {
-        1
-    })
+    let usage = error.downcast_ref().is_some_and(ebbtide_launch::Error::is_usage);
+    ExitCode::from(if usage || error.is::<BadInput>() { 2 } else { 1 })
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -113,11 +103,7 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn choose_dtype(args: &Args, backend: BackendKind) -> Result<DType> {
-    let default = if backend == BackendKind::Cuda {
-        "bf16"
-    } else {
-        "f32"
-    };
+    let default = if backend == BackendKind::Cuda { "bf16" } else { "f32" };
     let dtype = args.dtype.as_deref().unwrap_or(default).parse()?;
     anyhow::ensure!(
         dtype != DType::BF16 || backend == BackendKind::Cuda,
@@ -139,13 +125,7 @@ fn lead(
         .context(BadInput)?;
     let address = listener.local_addr()?;
     let (mut scheduler, commands) = Scheduler::new(args, config);
-    let name = args
-        .model
-        .canonicalize()?
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into();
+    let name = args.model.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into();
     let service = http::Service {
         name,
         config: config.clone(),
@@ -158,9 +138,7 @@ fn lead(
     };
     let server = http::Server::start(listener, service)?;
     let (world, device) = (rank.world(), &rank.runtime().device().name);
-    say(&format!(
-        "listening on http://{address} with {world} rank(s) on {device}"
-    ));
+    say(&format!("listening on http://{address} with {world} rank(s) on {device}"));
 
     let outcome = scheduler.run(worker);
     server.stop(outcome.as_ref().err());

@@ -58,11 +58,7 @@ impl Memory {
                 unsafe { device.as_cuda_device()?.disable_event_tracking() };
                 ebbtide_candle::allocator::install(&device, runtime)?;
                 let pool = driver::Pool::take_over(runtime, allocator)?;
-                Ok(Self {
-                    runtime: runtime.clone(),
-                    device,
-                    pool,
-                })
+                Ok(Self { runtime: runtime.clone(), device, pool })
             }
             BackendKind::Sim => bail!("the sim backend holds no bytes, so it cannot run a model"),
             other => bail!("this build cannot use the {other} backend; add `--features cuda`"),

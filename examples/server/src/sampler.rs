@@ -61,13 +61,7 @@ mod tests {
             (1., 0., [0., 1., 0.]),
         ] {
             let found = shares(temperature, top_p);
-            assert!(
-                found
-                    .iter()
-                    .zip(expected)
-                    .all(|(a, b)| (a - b).abs() < 0.03),
-                "{found:?}"
-            );
+            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03), "{found:?}");
         }
     }
 

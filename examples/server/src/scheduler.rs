@@ -73,9 +73,7 @@ impl Scheduler {
     pub fn run(&mut self, worker: &mut Worker) -> Result<()> {
         loop {
             let idle = self.jobs.is_empty() && self.ended.is_empty();
-            let first = idle
-                .then(|| self.commands.recv_timeout(HEARTBEAT).ok())
-                .flatten();
+            let first = idle.then(|| self.commands.recv_timeout(HEARTBEAT).ok()).flatten();
             let mut askers = Vec::new();
             for command in first.into_iter().chain(self.commands.try_iter()) {
                 match command {
@@ -111,11 +109,7 @@ impl Scheduler {
                 tokens,
             })
         };
-        self.jobs
-            .iter_mut()
-            .take(self.max_batch)
-            .map_while(take)
-            .collect()
+        self.jobs.iter_mut().take(self.max_batch).map_while(take).collect()
     }
 
     /// Row `i` of `logits` belongs to job `i`.
@@ -131,10 +125,7 @@ impl Scheduler {
             // A view would bring the whole batch to the host.
             let read = || logits.get(row)?.force_contiguous()?.to_vec1();
             let values = if wanted { read()? } else { Vec::new() };
-            let drawn = job
-                .sampler
-                .as_mut()
-                .map_or(Ok(likeliest), |sampler| sampler.draw(&values));
+            let drawn = job.sampler.as_mut().map_or(Ok(likeliest), |sampler| sampler.draw(&values));
             let token = drawn.map(|id| {
                 job.tokens.push(id);
                 let finish_reason = if !job.ignore_eos && self.end_tokens.contains(&id) {
@@ -142,17 +133,10 @@ impl Scheduler {
                 } else {
                     (job.tokens.len() == job.capacity).then_some("length")
                 };
-                Token {
-                    id,
-                    logits: job.return_logits.then_some(values),
-                    finish_reason,
-                }
+                Token { id, logits: job.return_logits.then_some(values), finish_reason }
             });
             let output = job.output.clone();
-            if !token
-                .as_ref()
-                .is_ok_and(|token| token.finish_reason.is_none())
-            {
+            if !token.as_ref().is_ok_and(|token| token.finish_reason.is_none()) {
                 // The claim goes back before the client hears, so that its next request fits.
                 self.ended.push(self.jobs.remove(row).0.id);
             }

@@ -45,12 +45,7 @@ impl<'a> Worker<'a> {
         let ranks = Collectives::new(rank.runtime(), rank.communicator(), memory.device())?;
         let _tag = ebbtide::tag("weights");
         let model = Model::load(&args.model, config, dtype, ranks).map_err(Memory::explain)?;
-        Ok(Self {
-            rank,
-            memory,
-            model: Some(model),
-            caches: HashMap::new(),
-        })
+        Ok(Self { rank, memory, model: Some(model), caches: HashMap::new() })
     }
 
     /// The life of every rank but the first.
@@ -66,10 +61,7 @@ impl<'a> Worker<'a> {
 
     /// Frees the `ended` sequences, then gives a row of logits for each piece, if there are any.
     pub fn step(&mut self, ended: &[u64], pieces: &[Piece]) -> Result<Option<Tensor>> {
-        self.exchange(Some(Order::Step {
-            ended: ended.to_vec(),
-            pieces: pieces.to_vec(),
-        }))?;
+        self.exchange(Some(Order::Step { ended: ended.to_vec(), pieces: pieces.to_vec() }))?;
         self.run_step(ended, pieces)
     }
 
@@ -86,10 +78,7 @@ impl<'a> Worker<'a> {
 
     /// Orders travel outside the communicator, so that an idle rank keeps no kernel spinning.
     fn exchange(&self, order: Option<Order>) -> Result<Order> {
-        self.rank
-            .gather(&order)?
-            .swap_remove(0)
-            .context("rank 0 sent no order")
+        self.rank.gather(&order)?.swap_remove(0).context("rank 0 sent no order")
     }
 
     fn run_step(&mut self, ended: &[u64], pieces: &[Piece]) -> Result<Option<Tensor>> {
@@ -104,22 +93,13 @@ impl<'a> Worker<'a> {
             }
         }
         let chunks: Vec<_> = (pieces.iter())
-            .map(
-                |Piece {
-                     sequence,
-                     past,
-                     tokens,
-                     ..
-                 }| Chunk {
-                    tokens,
-                    past: *past,
-                    cache: &self.caches[sequence],
-                },
-            )
+            .map(|Piece { sequence, past, tokens, .. }| Chunk {
+                tokens,
+                past: *past,
+                cache: &self.caches[sequence],
+            })
             .collect();
-        (!chunks.is_empty())
-            .then(|| model.forward(&chunks).map_err(Memory::explain))
-            .transpose()
+        (!chunks.is_empty()).then(|| model.forward(&chunks).map_err(Memory::explain)).transpose()
     }
 
     fn run_unload(&mut self) -> Result<Vec<RankReport>> {

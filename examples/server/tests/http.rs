@@ -20,9 +20,7 @@ fn serve(options: &str) -> Server {
 }
 
 fn joined_text(events: impl Iterator<Item = Value>) -> String {
-    events
-        .map(|event| event["choices"][0]["text"].as_str().unwrap().to_owned())
-        .collect()
+    events.map(|event| event["choices"][0]["text"].as_str().unwrap().to_owned()).collect()
 }
 
 #[test]
@@ -30,10 +28,7 @@ fn ranks_and_step_sizes_do_not_change_the_result() {
     // Longer than one block of queries.
     let prompt = TINY.prompt(270, 1);
     let (tokens, logits) = serve("--ranks 1 --max-context 300").greedy(&prompt, 8);
-    for options in [
-        "--ranks 2 --max-context 300",
-        "--ranks 3 --max-context 300 --step-tokens 41",
-    ] {
+    for options in ["--ranks 2 --max-context 300", "--ranks 3 --max-context 300 --step-tokens 41"] {
         let found = serve(options).greedy(&prompt, 8);
         assert_eq!(found.0, tokens, "{options}");
         assert!(relative_difference(&logits, &found.1) < 1e-4, "{options}");
@@ -43,13 +38,9 @@ fn ranks_and_step_sizes_do_not_change_the_result() {
 #[test]
 fn requests_that_share_steps_get_what_they_get_alone() {
     let server = serve("--ranks 2 --max-context 64 --max-batch 3 --step-tokens 16");
-    let requests: Vec<_> = (1..7)
-        .map(|n| greedy_request(&TINY.prompt(7 * n, n as u64), 20 - 3 * n))
-        .collect();
-    let streams: Vec<_> = requests
-        .iter()
-        .map(|request| server.stream(request.clone()))
-        .collect();
+    let requests: Vec<_> =
+        (1..7).map(|n| greedy_request(&TINY.prompt(7 * n, n as u64), 20 - 3 * n)).collect();
+    let streams: Vec<_> = requests.iter().map(|request| server.stream(request.clone())).collect();
     let together: Vec<_> = streams.into_iter().map(joined_text).collect();
     for (request, text) in requests.iter().zip(together) {
         assert_eq!(server.complete(request)["text"], text);
@@ -72,25 +63,14 @@ fn text_goes_in_and_out_with_usage_and_metrics() {
 
     let mut streamed = request;
     streamed["stream"] = true.into();
-    let raw = server
-        .send(&streamed.to_string())
-        .into_body()
-        .read_to_string()
-        .unwrap();
+    let raw = server.send(&streamed.to_string()).into_body().read_to_string().unwrap();
     assert_eq!(raw.matches("data: ").count(), 5);
     assert!(raw.ends_with("data: [DONE]\n\n"), "{raw}");
 
     let metrics = server.get("/metrics");
-    assert!(
-        metrics.contains("\nebbtide_server_generated_tokens_total 12\n"),
-        "{metrics}"
-    );
+    assert!(metrics.contains("\nebbtide_server_generated_tokens_total 12\n"), "{metrics}");
     assert!(metrics.contains("ebbtide_reserved_bytes"), "{metrics}");
-    assert!(
-        server
-            .get("/v1/models")
-            .contains(body["model"].as_str().unwrap())
-    );
+    assert!(server.get("/v1/models").contains(body["model"].as_str().unwrap()));
 }
 
 #[test]
@@ -123,23 +103,14 @@ fn a_seed_repeats_a_sample() {
 
 #[test]
 fn a_request_that_does_not_fit_is_refused_and_the_next_succeeds() {
-    let server = serve(&format!(
-        "--ranks 2 --cache-budget {}",
-        (ENDLESS + 20) * TOKEN_BYTES
-    ));
+    let server = serve(&format!("--ranks 2 --cache-budget {}", (ENDLESS + 20) * TOKEN_BYTES));
     assert_eq!(server.memory()["cache_bytes_per_token"], TOKEN_BYTES);
     let status = |count| server.post(&greedy_request(&[1], count)).0;
-    assert_eq!(
-        [status(ENDLESS + 20), status(usize::MAX), status(2)],
-        [413, 413, 200]
-    );
+    assert_eq!([status(ENDLESS + 20), status(usize::MAX), status(2)], [413, 413, 200]);
 
     let mut running = server.stream(greedy_request(&[1], ENDLESS - 1));
     running.next().unwrap();
-    assert_eq!(
-        server.memory()["ranks"][1]["cache_bytes"],
-        ENDLESS * TOKEN_BYTES
-    );
+    assert_eq!(server.memory()["ranks"][1]["cache_bytes"], ENDLESS * TOKEN_BYTES);
     let refusal = server.send(&greedy_request(&[1], 20).to_string());
     assert_eq!(refusal.status(), 429);
     assert!(refusal.headers().contains_key("retry-after"));
@@ -159,27 +130,16 @@ fn a_client_that_leaves_frees_its_cache_streaming_or_not() {
         let body = request.to_string();
         let mut client = TcpStream::connect(&server.address).unwrap();
         let head = "POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-type: application/json";
-        write!(
-            client,
-            "{head}\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .unwrap();
-        eventually("it runs", || {
-            (server.memory()["ranks"][1]["cache_bytes"] != 0).then_some(())
-        });
+        write!(client, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        eventually("it runs", || (server.memory()["ranks"][1]["cache_bytes"] != 0).then_some(()));
         drop(client);
         server.memory_when_idle();
     }
     // Two requests that had run to their ends would have needed a step for each token.
     let metrics = server.get("/metrics");
-    let collectives = metrics
-        .lines()
-        .find_map(|line| line.strip_prefix("ebbtide_collectives_total "));
-    assert!(
-        collectives.unwrap().parse::<usize>().unwrap() < ENDLESS,
-        "{metrics}"
-    );
+    let collectives =
+        metrics.lines().find_map(|line| line.strip_prefix("ebbtide_collectives_total "));
+    assert!(collectives.unwrap().parse::<usize>().unwrap() < ENDLESS, "{metrics}");
 }
 
 #[test]
@@ -209,25 +169,14 @@ fn bad_requests_are_told_why() {
         (json!({ "prompt": "t1", "stop": "" }), "stop"),
         (json!({ "prompt": "t1", "n": 2 }), "\"n\""),
         (json!({ "prompt": "t1", "max_token": 2 }), "max_token"),
-        (
-            json!({ "prompt": "t1", "return_logits": true, "max_tokens": 33 }),
-            "return_logits",
-        ),
+        (json!({ "prompt": "t1", "return_logits": true, "max_tokens": 33 }), "return_logits"),
     ] {
         let (status, body) = server.post(&request);
         assert_eq!(status, 400, "{request}");
-        assert!(
-            body["error"]["message"].as_str().unwrap().contains(cause),
-            "{body}"
-        );
+        assert!(body["error"]["message"].as_str().unwrap().contains(cause), "{body}");
     }
     assert_eq!(server.send("{").status(), 400);
-    assert_eq!(
-        server
-            .send(&format!("{{\"x\":{}", "[".repeat(100_000)))
-            .status(),
-        400
-    );
+    assert_eq!(server.send(&format!("{{\"x\":{}", "[".repeat(100_000))).status(), 400);
     assert_eq!(server.post(&json!({ "prompt": "t1" })).0, 200);
 }
 
@@ -238,20 +187,10 @@ fn bad_models_and_options_exit_with_status_2() {
         (json!({}), "tokenizer.json", "", "tokenizer.json"),
         (json!({}), "model.safetensors", "", "no .safetensors"),
         (json!({ "model_type": "gpt2" }), "", "", "gpt2"),
-        (
-            json!({ "num_attention_heads": 0 }),
-            "",
-            "",
-            "num_attention_heads",
-        ),
+        (json!({ "num_attention_heads": 0 }), "", "", "num_attention_heads"),
         (json!({ "num_hidden_layers": 3 }), "", "", "model.layers.2"),
         (json!({ "intermediate_size": 68 }), "", "", "shape [67, 48]"),
-        (
-            json!({ "rope_scaling": { "rope_type": "yarn" } }),
-            "",
-            "",
-            "yarn",
-        ),
+        (json!({ "rope_scaling": { "rope_type": "yarn" } }), "", "", "yarn"),
         (json!({}), "", "--ranks 4", "[1, 2, 3, 6]"),
         (json!({}), "", "--cache-budget 100", "--cache-budget"),
         (json!({}), "", "--dtype bf16", "--dtype f32"),
@@ -263,11 +202,7 @@ fn bad_models_and_options_exit_with_status_2() {
         let options =
             format!("--backend host --listen 127.0.0.1:0 --max-context 64 {options} --model");
         let mut command = Command::new(BINARY);
-        let output = command
-            .args(options.split_whitespace())
-            .arg(model.path())
-            .output()
-            .unwrap();
+        let output = command.args(options.split_whitespace()).arg(model.path()).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(2), "{message}");
         assert!(message.contains(cause), "{message}");

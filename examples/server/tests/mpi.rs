@@ -8,9 +8,7 @@ use common::{BINARY, Server, Shape, greedy_request};
 
 fn under_mpirun(deadline: &str) -> Server {
     let mut mpirun = Command::new("mpirun");
-    mpirun
-        .args("--allow-run-as-root --oversubscribe --bind-to none -n 3".split(' '))
-        .arg(BINARY);
+    mpirun.args("--allow-run-as-root --oversubscribe --bind-to none -n 3".split(' ')).arg(BINARY);
     mpirun.env("EBBTIDE_CONF", format!("deadline:{deadline}"));
     Server::start(mpirun, Shape::TINY.write().path(), "--backend host")
 }

@@ -13,9 +13,7 @@ use tokenizers::Tokenizer;
 
 fn reference(folder: &Path, prompt: &[u32], count: usize) -> Result<(Vec<u32>, Vec<Vec<f32>>)> {
     let config = std::fs::read(folder.join("config.json"))?;
-    let config = serde_json::from_slice::<LlamaConfig>(&config)
-        .unwrap()
-        .into_config(false);
+    let config = serde_json::from_slice::<LlamaConfig>(&config).unwrap().into_config(false);
     let weights = std::fs::read(folder.join("model.safetensors"))?;
     let weights = VarBuilder::from_buffered_safetensors(weights, DType::F32, &Device::Cpu)?;
     let llama = Llama::load(weights, &config)?;
@@ -40,10 +38,7 @@ fn generated_models_agree_with_the_reference() -> Result<()> {
         "high_freq_factor": 4.,
         "original_max_position_embeddings": 128,
     });
-    let shape = Shape {
-        context: 300,
-        ..Shape::TINY
-    };
+    let shape = Shape { context: 300, ..Shape::TINY };
     for changes in [
         json!({}),
         json!({ "tie_word_embeddings": true, "rope_theta": 100., "rope_scaling": llama3 }),

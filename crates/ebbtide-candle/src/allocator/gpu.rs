@@ -43,9 +43,7 @@ struct StandIn {
 impl Gpu {
     pub fn get_or_open(ordinal: usize, given: Option<&Runtime>) -> Result<&'static Self> {
         let Some(slot) = GPUS.get(ordinal) else {
-            return invalid(format!(
-                "GPU {ordinal}: at most {MAX_GPUS} GPUs are supported"
-            ));
+            return invalid(format!("GPU {ordinal}: at most {MAX_GPUS} GPUs are supported"));
         };
         if let (Some(gpu), None) = (slot.get(), given) {
             return Ok(gpu);
@@ -61,17 +59,12 @@ impl Gpu {
         }
         let runtime = match given {
             Some(given) => given.clone(),
-            None => Runtime::builder()
-                .backend(BackendKind::Cuda)
-                .device(ordinal)
-                .open()?,
+            None => Runtime::builder().backend(BackendKind::Cuda).device(ordinal).open()?,
         };
         let context = runtime.cuda_context()?.clone();
         if context.ordinal() != ordinal {
             let other = context.ordinal();
-            return invalid(format!(
-                "the device is GPU {ordinal}, the runtime is on GPU {other}"
-            ));
+            return invalid(format!("the device is GPU {ordinal}, the runtime is on GPU {other}"));
         }
         Ok(slot.get_or_init(|| {
             Box::new(Self {
@@ -164,9 +157,7 @@ impl Gpu {
             },
         };
         let Some(buffer) = lock(&self.buffers).remove(&address) else {
-            return invalid(format!(
-                "{address:#x} is not the start of a live allocation"
-            ));
+            return invalid(format!("{address:#x} is not the start of a live allocation"));
         };
         // candle's kernels were never announced, so the buffer counts as in use up to here.
         if let Err(error) = buffer.record_stream(&last_user) {
@@ -178,9 +169,7 @@ impl Gpu {
 
     fn find_kept(&self, stream: CUstream) -> Option<Stream> {
         let kept = lock(&self.kept);
-        kept.iter()
-            .find(|(raw, _)| raw.cu_stream() == stream)
-            .map(|(_, ours)| ours.clone())
+        kept.iter().find(|(raw, _)| raw.cu_stream() == stream).map(|(_, ours)| ours.clone())
     }
 
     /// # Safety
@@ -189,18 +178,13 @@ impl Gpu {
     unsafe fn stand_in_for(&self, stream: CUstream) -> Result<Arc<StandIn>> {
         let mut id = 0;
         // SAFETY: the caller's promise, and the pointer is to a local.
-        unsafe { sys::cuStreamGetId(stream, &mut id) }
-            .result()
-            .w()?;
+        unsafe { sys::cuStreamGetId(stream, &mut id) }.result().w()?;
         let key = id % STAND_INS;
         if let Some(found) = lock(&self.stand_ins).get(&key) {
             return Ok(found.clone());
         }
         let event = Mutex::new(self.context.new_event(None).w()?);
-        let made = Arc::new(StandIn {
-            stream: self.runtime.stream()?,
-            event,
-        });
+        let made = Arc::new(StandIn { stream: self.runtime.stream()?, event });
         made.stream.set_name("candle stand-in");
         Ok(lock(&self.stand_ins).entry(key).or_insert(made).clone())
     }

@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use ebbtide::cudarc::driver::{CudaSlice, CudaStream};
 pub use ebbtide::cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
+use ebbtide::cudarc::driver::{CudaSlice, CudaStream};
 
 use super::gpu::Gpu;
 use super::{BYPASSED, LAST_FAILURE};
@@ -85,9 +85,7 @@ pub unsafe fn allocate(address: *mut CUdeviceptr, bytes: usize, stream: CUstream
         }
     }
     // SAFETY: the arguments are the caller's, unchanged.
-    DRIVER_ALLOCATE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe {
-        f(address, bytes, stream)
-    })
+    DRIVER_ALLOCATE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe { f(address, bytes, stream) })
 }
 
 /// # Safety
@@ -99,9 +97,9 @@ pub unsafe fn free(address: CUdeviceptr, stream: CUstream) -> CUresult {
         Some(gpu) => guarded(|| unsafe { gpu.free(address, stream) })
             .map_or_else(|code| code, |()| CUresult::CUDA_SUCCESS),
         // SAFETY: the arguments are the caller's, unchanged.
-        None => DRIVER_FREE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe {
-            f(address, stream)
-        }),
+        None => {
+            DRIVER_FREE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe { f(address, stream) })
+        }
     }
 }
 

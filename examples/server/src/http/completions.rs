@@ -43,16 +43,13 @@ pub(super) async fn complete(
             let mut completion = completion?;
             let mut part = Choice::default();
             Some(match completion.advance(&mut part).await {
-                Ok(()) => (
-                    completion.body(&part),
-                    part.finish_reason.is_none().then_some(completion),
-                ),
+                Ok(()) => {
+                    (completion.body(&part), part.finish_reason.is_none().then_some(completion))
+                }
                 Err(error) => (error.body(), None),
             })
         });
-        let lines = events
-            .map(|body| body.to_string())
-            .chain(stream::iter(["[DONE]".to_owned()]));
+        let lines = events.map(|body| body.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
         let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
         return Ok(Sse::new(events).into_response());
     }
@@ -94,9 +91,7 @@ impl Completion {
             counters.refused.fetch_add(1, Relaxed);
         })?;
         let id = counters.admitted.fetch_add(1, Relaxed);
-        counters
-            .prompt_tokens
-            .fetch_add(prompt_tokens as u64, Relaxed);
+        counters.prompt_tokens.fetch_add(prompt_tokens as u64, Relaxed);
 
         let text = Text::new(request.stops(), &prompt);
         let (output, tokens) = mpsc::unbounded_channel();
@@ -112,39 +107,21 @@ impl Completion {
             _claim: claim,
         })));
         let created = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Ok(Self {
-            service,
-            id,
-            created,
-            tokens,
-            text,
-            prompt_tokens,
-            generated_tokens: 0,
-        })
+        Ok(Self { service, id, created, tokens, text, prompt_tokens, generated_tokens: 0 })
     }
 
     /// Waits for one more token, and adds it to `choice`.
     async fn advance(&mut self, choice: &mut Choice) -> Result<(), ApiError> {
-        let token = self
-            .service
-            .answer(self.tokens.recv())
-            .await?
-            .map_err(internal)?;
+        let token = self.service.answer(self.tokens.recv()).await?.map_err(internal)?;
         let last = token.finish_reason.is_some();
-        let (text, stopped) = self
-            .text
-            .push(&self.service.tokenizer, token.id, last)
-            .map_err(internal)?;
+        let (text, stopped) =
+            self.text.push(&self.service.tokenizer, token.id, last).map_err(internal)?;
         self.generated_tokens += 1;
         self.service.counters.generated_tokens.fetch_add(1, Relaxed);
         choice.text.push_str(&text);
         choice.token_ids.push(token.id);
         choice.logits.extend(token.logits);
-        choice.finish_reason = if stopped {
-            Some("stop")
-        } else {
-            token.finish_reason
-        };
+        choice.finish_reason = if stopped { Some("stop") } else { token.finish_reason };
         Ok(())
     }
 
@@ -166,10 +143,7 @@ impl Completion {
 
 fn admit(Service { config, budget, .. }: &Service, tokens: usize) -> Result<Claim, ApiError> {
     let refuse = |status, why: String| {
-        ApiError(
-            status,
-            format!("the prompt and max_tokens come to {tokens} tokens, {why}"),
-        )
+        ApiError(status, format!("the prompt and max_tokens come to {tokens} tokens, {why}"))
     };
     if tokens > config.context {
         let why = format!("over the context of {}", config.context);
@@ -178,22 +152,13 @@ fn admit(Service { config, budget, .. }: &Service, tokens: usize) -> Result<Clai
     budget.claim(tokens).map_err(|refusal| {
         let (need, total) = (budget.bytes_for(tokens), budget.total_bytes());
         let (status, but) = match refusal {
-            Refusal::NeverFits => (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the budget is {total}"),
-            ),
+            Refusal::NeverFits => (StatusCode::PAYLOAD_TOO_LARGE, format!("the budget is {total}")),
             Refusal::NotNow => {
                 let free = total - budget.claimed_bytes();
-                (
-                    StatusCode::TOO_MANY_REQUESTS,
-                    format!("{free} are free now"),
-                )
+                (StatusCode::TOO_MANY_REQUESTS, format!("{free} are free now"))
             }
         };
-        refuse(
-            status,
-            format!("which need {need} bytes of cache, but {but}"),
-        )
+        refuse(status, format!("which need {need} bytes of cache, but {but}"))
     })
 }
 

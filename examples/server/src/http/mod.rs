@@ -50,17 +50,12 @@ pub struct Counters {
 
 impl Service {
     fn close(&self, reason: String) {
-        self.closing
-            .send_modify(|first| *first = first.take().or(Some(reason)));
+        self.closing.send_modify(|first| *first = first.take().or(Some(reason)));
     }
 
     async fn closed(&self) -> ApiError {
         let mut closing = self.closing.subscribe();
-        let reason = closing
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|why| why.clone());
+        let reason = closing.wait_for(Option::is_some).await.ok().and_then(|why| why.clone());
         ApiError(StatusCode::SERVICE_UNAVAILABLE, reason.unwrap_or_default())
     }
 
@@ -82,9 +77,7 @@ pub struct Server {
 impl Server {
     pub fn start(listener: std::net::TcpListener, service: Service) -> anyhow::Result<Self> {
         let service = Arc::new(service);
-        let executor = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let entered = executor.enter();
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -117,10 +110,7 @@ impl Server {
             }
         };
         let thread = std::thread::Builder::new().name("http".into());
-        Ok(Self {
-            service,
-            thread: thread.spawn(move || executor.block_on(serve))?,
-        })
+        Ok(Self { service, thread: thread.spawn(move || executor.block_on(serve))? })
     }
 
     /// Fails the requests in progress, and waits until their clients have been told.
@@ -170,33 +160,19 @@ async fn memory(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiE
 }
 
 async fn metrics(State(service): State<Arc<Service>>) -> String {
-    let Service {
-        counters,
-        budget,
-        runtime,
-        ..
-    } = &*service;
+    let Service { counters, budget, runtime, .. } = &*service;
     let mut text = runtime.stats().prometheus();
     for (name, value) in [
         ("admitted_requests_total", counters.admitted.load(Relaxed)),
         ("refused_requests_total", counters.refused.load(Relaxed)),
         ("prompt_tokens_total", counters.prompt_tokens.load(Relaxed)),
-        (
-            "generated_tokens_total",
-            counters.generated_tokens.load(Relaxed),
-        ),
+        ("generated_tokens_total", counters.generated_tokens.load(Relaxed)),
         ("cache_budget_bytes", budget.total_bytes()),
         ("cache_claimed_bytes", budget.claimed_bytes()),
     ] {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        let _ = writeln!(
-            text,
-            "# TYPE ebbtide_server_{name} {kind}\nebbtide_server_{name} {value}"
-        );
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ =
+            writeln!(text, "# TYPE ebbtide_server_{name} {kind}\nebbtide_server_{name} {value}");
     }
     text
 }

@@ -31,10 +31,7 @@ pub struct Request {
 }
 
 #[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "prompt must be one string or one list of token ids"
-)]
+#[serde(untagged, expecting = "prompt must be one string or one list of token ids")]
 enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
@@ -66,10 +63,7 @@ impl Request {
             Prompt::Tokens(tokens) => tokens.clone(),
             Prompt::Text(text) => {
                 let encoded = service.tokenizer.encode(text.as_str(), true);
-                encoded
-                    .map_err(|error| anyhow!("cannot tokenize: {error}"))?
-                    .get_ids()
-                    .to_vec()
+                encoded.map_err(|error| anyhow!("cannot tokenize: {error}"))?.get_ids().to_vec()
             }
         };
         ensure!(!tokens.is_empty(), "the prompt is empty");
@@ -86,16 +80,10 @@ impl Request {
             self.temperature.is_none_or(|t| (0.0..=2.).contains(&t)),
             "temperature must be from 0 to 2"
         );
-        ensure!(
-            self.top_p.is_none_or(|p| (0.0..=1.).contains(&p)),
-            "top_p must be from 0 to 1"
-        );
+        ensure!(self.top_p.is_none_or(|p| (0.0..=1.).contains(&p)), "top_p must be from 0 to 1");
         ensure!(
             self.stops().len() <= MAX_STOPS
-                && self
-                    .stops()
-                    .iter()
-                    .all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())),
+                && self.stops().iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())),
             "stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"
         );
         ensure!(
@@ -112,10 +100,7 @@ impl Request {
                 "logit_bias" => *value == json!({}),
                 _ => false,
             };
-            ensure!(
-                changes_nothing || value.is_null(),
-                "the field {name:?} is not supported"
-            );
+            ensure!(changes_nothing || value.is_null(), "the field {name:?} is not supported");
         }
         Ok(())
     }

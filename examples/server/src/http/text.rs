@@ -31,11 +31,7 @@ impl Text {
     /// The end of the prompt decides whether the first word needs a space before it.
     pub fn new(stops: &[String], prompt: &[u32]) -> Self {
         let recent_tokens = prompt[prompt.len().saturating_sub(4)..].to_vec();
-        Self {
-            stops: stops.to_vec(),
-            recent_tokens,
-            ..Self::default()
-        }
+        Self { stops: stops.to_vec(), recent_tokens, ..Self::default() }
     }
 
     /// The text that is now certain, and whether a stop string ended it.
@@ -45,12 +41,7 @@ impl Text {
         token: u32,
         last: bool,
     ) -> Result<(String, bool)> {
-        let Self {
-            recent_tokens,
-            decoded,
-            decoded_tokens,
-            ..
-        } = self;
+        let Self { recent_tokens, decoded, decoded_tokens, .. } = self;
         let new = tokenizers::step_decode_stream(
             tokenizer,
             vec![token],
@@ -65,21 +56,10 @@ impl Text {
 
     fn release(&mut self, new: &str, last: bool) -> (String, bool) {
         self.held.push_str(new);
-        let stop = self
-            .stops
-            .iter()
-            .filter_map(|stop| self.held.find(stop))
-            .min();
-        let may_begin_stop = |&at: &usize| {
-            self.stops
-                .iter()
-                .any(|stop| stop.starts_with(&self.held[at..]))
-        };
-        let doubt = self
-            .held
-            .char_indices()
-            .map(|(at, _)| at)
-            .find(may_begin_stop);
+        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
+        let may_begin_stop =
+            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
+        let doubt = self.held.char_indices().map(|(at, _)| at).find(may_begin_stop);
         let certain = stop.or(doubt.filter(|_| !last)).unwrap_or(self.held.len());
         (self.held.drain(..certain).collect(), stop.is_some())
     }
@@ -99,9 +79,6 @@ mod tests {
 
     #[test]
     fn the_last_token_releases_a_stop_string_that_never_came() {
-        assert_eq!(
-            Text::new(&["ab".into()], &[]).release("xa", true),
-            ("xa".into(), false)
-        );
+        assert_eq!(Text::new(&["ab".into()], &[]).release("xa", true), ("xa".into(), false));
     }
 }

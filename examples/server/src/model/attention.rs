@@ -38,11 +38,7 @@ impl Attention {
         let angles = positions.broadcast_mul(&Tensor::new(config.frequencies(), &Device::Cpu)?)?;
         let width = context + QUERY_BLOCK;
         let hide = |at: usize| {
-            if at % width > context + at / width {
-                f32::NEG_INFINITY
-            } else {
-                0.
-            }
+            if at % width > context + at / width { f32::NEG_INFINITY } else { 0. }
         };
         let mask = Tensor::from_iter((0..QUERY_BLOCK * width).map(hide), &Device::Cpu)?;
         let place = |table: Tensor| table.to_dtype(dtype)?.to_device(device);
@@ -55,9 +51,7 @@ impl Attention {
     }
 
     pub fn angles(&self, chunks: &[Chunk]) -> Result<Angles> {
-        let each = chunks
-            .iter()
-            .flat_map(|chunk| chunk.past..chunk.past + chunk.tokens.len());
+        let each = chunks.iter().flat_map(|chunk| chunk.past..chunk.past + chunk.tokens.len());
         let positions = Tensor::from_iter(each.map(|at| at as u32), self.cos.device())?;
         Ok(Angles {
             cos: self.cos.index_select(&positions, 0)?,
@@ -99,18 +93,12 @@ impl Attention {
         let grouped = q.reshape((kv_heads, (), head_dim))?;
         let mut scores = grouped.matmul(&keys.narrow(1, 0, seen)?.t()?)?;
         if len > 1 {
-            let mask = self
-                .mask
-                .narrow(0, 0, len)?
-                .narrow(1, self.context - past, seen)?;
+            let mask = self.mask.narrow(0, 0, len)?.narrow(1, self.context - past, seen)?;
             let masked = scores.reshape((heads, len, seen))?.broadcast_add(&mask)?;
             scores = masked.reshape(scores.shape())?;
         }
         let mixed = softmax_last_dim(&scores)?.matmul(&values.narrow(1, 0, seen)?)?;
-        mixed
-            .reshape((heads, len, head_dim))?
-            .transpose(0, 1)?
-            .reshape((len, ()))
+        mixed.reshape((heads, len, head_dim))?.transpose(0, 1)?.reshape((len, ()))
     }
 }
 

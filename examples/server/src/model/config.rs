@@ -88,14 +88,8 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         let Self { model_type, .. } = self;
-        ensure!(
-            model_type == "llama",
-            "model_type is {model_type:?}; only \"llama\" is supported"
-        );
-        ensure!(
-            !self.attention_bias && !self.mlp_bias,
-            "biases are not supported"
-        );
+        ensure!(model_type == "llama", "model_type is {model_type:?}; only \"llama\" is supported");
+        ensure!(!self.attention_bias && !self.mlp_bias, "biases are not supported");
         ensure!(
             self.hidden_act.as_ref().is_none_or(|act| act == "silu"),
             "hidden_act must be silu"
@@ -120,10 +114,7 @@ impl Config {
             self.heads.is_multiple_of(self.kv_heads()),
             "num_key_value_heads must divide num_attention_heads"
         );
-        ensure!(
-            self.frequencies().iter().all(|f| f.is_finite()),
-            "the rope settings are invalid"
-        );
+        ensure!(self.frequencies().iter().all(|f| f.is_finite()), "the rope settings are invalid");
         Ok(())
     }
 
@@ -143,8 +134,7 @@ impl Config {
     }
 
     pub fn head_dim(&self) -> usize {
-        self.head_dim
-            .unwrap_or(self.hidden_size / self.heads.max(1))
+        self.head_dim.unwrap_or(self.hidden_size / self.heads.max(1))
     }
 
     pub fn end_tokens(&self) -> &[u32] {
@@ -154,10 +144,7 @@ impl Config {
     /// Radians for each position, for each pair of a head's channels.
     pub fn frequencies(&self) -> Vec<f32> {
         let rope = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref());
-        let theta = rope
-            .and_then(|rope| rope.rope_theta)
-            .or(self.rope_theta)
-            .unwrap_or(10_000.);
+        let theta = rope.and_then(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(10_000.);
         let scale = |frequency: f32| match rope.map(|rope| &rope.scaling) {
             Some(&Scaling::Llama3 {
                 factor,
@@ -171,9 +158,6 @@ impl Config {
             _ => frequency,
         };
         let width = self.head_dim();
-        (0..width)
-            .step_by(2)
-            .map(|i| scale(1. / theta.powf(i as f32 / width as f32)))
-            .collect()
+        (0..width).step_by(2).map(|i| scale(1. / theta.powf(i as f32 / width as f32))).collect()
     }
 }

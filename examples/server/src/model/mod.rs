@@ -75,11 +75,7 @@ impl Model {
     pub fn load(folder: &Path, config: &Config, dtype: DType, ranks: Collectives) -> Result<Self> {
         let weights = Weights::open(folder, dtype, &ranks)?;
         let table = [config.vocab_size, config.hidden_size];
-        let output = if config.tie_word_embeddings {
-            "model.embed_tokens"
-        } else {
-            "lm_head"
-        };
+        let output = if config.tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
         Ok(Self {
             embedding: weights.whole("model.embed_tokens", &table)?,
             layers: (0..config.layers)
@@ -96,11 +92,7 @@ impl Model {
     /// Room for this rank's keys and values of `capacity` tokens, in one allocation.
     pub fn new_cache(&self, capacity: usize) -> Result<Tensor> {
         let shape = cache_shape(&self.config, self.ranks.world(), capacity);
-        Ok(Tensor::zeros(
-            &shape,
-            self.norm.dtype(),
-            self.norm.device(),
-        )?)
+        Ok(Tensor::zeros(&shape, self.norm.dtype(), self.norm.device())?)
     }
 
     /// The logits after each chunk's last token, a row for each.
@@ -108,9 +100,7 @@ impl Model {
         let (device, head_dim) = (self.ranks.device(), self.config.head_dim());
         let norm = |x: &Tensor, weight| rms_norm(x, weight, self.config.rms_norm_eps);
         let tokens = chunks.iter().flat_map(|chunk| chunk.tokens).copied();
-        let mut x = self
-            .embedding
-            .index_select(&Tensor::from_iter(tokens, device)?, 0)?;
+        let mut x = self.embedding.index_select(&Tensor::from_iter(tokens, device)?, 0)?;
         let angles = self.attention.angles(chunks)?;
 
         for (index, layer) in self.layers.iter().enumerate() {
@@ -118,9 +108,7 @@ impl Model {
             let heads = |weight| project(&input, weight)?.reshape((x.dim(0)?, (), head_dim));
             let q = (angles.rotate(&heads(&layer.query)?)? / (head_dim as f64).sqrt())?;
             let k = angles.rotate(&heads(&layer.key)?)?;
-            let mixed = self
-                .attention
-                .attend(index, chunks, [q, k, heads(&layer.value)?])?;
+            let mixed = self.attention.attend(index, chunks, [q, k, heads(&layer.value)?])?;
             x = (x + self.project_and_sum(mixed, &layer.attention_out)?)?;
 
             let input = norm(&x, &layer.mlp_norm)?;
@@ -134,12 +122,9 @@ impl Model {
             Some(*end - 1)
         });
         let last = x.index_select(&Tensor::from_iter(last_rows, device)?, 0)?;
-        let logits = self
-            .ranks
-            .all_gather(&project(&norm(&last, &self.norm)?, &self.output)?, 1)?;
-        let logits = logits
-            .narrow(1, 0, self.config.vocab_size)?
-            .to_dtype(DType::F32)?;
+        let logits =
+            self.ranks.all_gather(&project(&norm(&last, &self.norm)?, &self.output)?, 1)?;
+        let logits = logits.narrow(1, 0, self.config.vocab_size)?.to_dtype(DType::F32)?;
         self.ranks.synchronize()?;
         Ok(logits)
     }
@@ -156,12 +141,7 @@ fn project(x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
 }
 
 pub fn cache_shape(config: &Config, world: usize, tokens: usize) -> [usize; 4] {
-    [
-        2 * config.layers,
-        config.kv_heads() / world,
-        tokens,
-        config.head_dim(),
-    ]
+    [2 * config.layers, config.kv_heads() / world, tokens, config.head_dim()]
 }
 
 /// More elements than one rank's temporaries ever hold in a step of this size.

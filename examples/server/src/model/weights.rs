@@ -18,25 +18,13 @@ impl<'a> Weights<'a> {
         let mut paths = Vec::new();
         for entry in folder.read_dir()? {
             let path = entry?.path();
-            paths.extend(
-                path.extension()
-                    .is_some_and(|end| end == "safetensors")
-                    .then_some(path),
-            );
+            paths.extend(path.extension().is_some_and(|end| end == "safetensors").then_some(path));
         }
-        ensure!(
-            !paths.is_empty(),
-            "{} has no .safetensors file",
-            folder.display()
-        );
+        ensure!(!paths.is_empty(), "{} has no .safetensors file", folder.display());
         paths.sort();
         // SAFETY: the files must not change while the model loads. They are unmapped after that.
         let files = unsafe { MmapedSafetensors::multi(&paths) }?;
-        Ok(Self {
-            files,
-            dtype,
-            ranks,
-        })
+        Ok(Self { files, dtype, ranks })
     }
 
     pub fn whole(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
@@ -49,34 +37,19 @@ impl<'a> Weights<'a> {
         let padding = each * self.ranks.world() - shape[dim];
         let padded = self.read(name, &shape)?.pad_with_zeros(dim, 0, padding)?;
         // Without the copy, a view would take all of its storage to the device.
-        self.place(
-            &padded
-                .narrow(dim, each * self.ranks.rank(), each)?
-                .force_contiguous()?,
-        )
+        self.place(&padded.narrow(dim, each * self.ranks.rank(), each)?.force_contiguous()?)
     }
 
     fn read(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = format!("{name}.weight");
-        let tensor = self
-            .files
-            .load(&name, &Device::Cpu)
-            .context("cannot read the weights")?;
+        let tensor = self.files.load(&name, &Device::Cpu).context("cannot read the weights")?;
         let (found, dtype) = (tensor.dims(), tensor.dtype());
-        ensure!(
-            found == shape,
-            "{name} has shape {found:?}, but config.json implies {shape:?}"
-        );
-        ensure!(
-            dtype.is_float() && dtype.size_in_bytes() >= 2,
-            "{name} is quantised ({dtype:?})"
-        );
+        ensure!(found == shape, "{name} has shape {found:?}, but config.json implies {shape:?}");
+        ensure!(dtype.is_float() && dtype.size_in_bytes() >= 2, "{name} is quantised ({dtype:?})");
         Ok(tensor)
     }
 
     fn place(&self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(tensor
-            .to_dtype(self.dtype)?
-            .to_device(self.ranks.device())?)
+        Ok(tensor.to_dtype(self.dtype)?.to_device(self.ranks.device())?)
     }
 }

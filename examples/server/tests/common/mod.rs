@@ -13,12 +13,7 @@ pub use server::*;
 pub fn relative_difference(expected: &[Vec<f32>], found: &[Vec<f32>]) -> f32 {
     let (expected, found) = (expected.concat(), found.concat());
     assert_eq!(expected.len(), found.len());
-    let largest = |values: Vec<f32>| {
-        values
-            .into_iter()
-            .map(f32::abs)
-            .max_by(f32::total_cmp)
-            .unwrap()
-    };
+    let largest =
+        |values: Vec<f32>| values.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap();
     largest(expected.iter().zip(found).map(|(a, b)| a - b).collect()) / largest(expected)
 }

@@ -49,13 +49,9 @@ impl Shape {
             "max_position_embeddings": self.context,
             "rms_norm_eps": 1e-5,
         });
-        config
-            .as_object_mut()
-            .unwrap()
-            .extend(changes.as_object().unwrap().clone());
-        let words: Map<_, _> = (0..self.vocabulary)
-            .map(|id| (format!("t{id}"), id.into()))
-            .collect();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let words: Map<_, _> =
+            (0..self.vocabulary).map(|id| (format!("t{id}"), id.into())).collect();
         let tokenizer = json!({
             "pre_tokenizer": { "type": "WhitespaceSplit" },
             "model": { "type": "WordLevel", "vocab": words, "unk_token": "t0" },
@@ -69,10 +65,7 @@ impl Shape {
             .map(|(name, shape)| (name + ".weight", random_bytes(&shape, &mut random), shape))
             .collect();
         let views = weights.iter().map(|(name, bytes, shape)| {
-            (
-                name,
-                TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap(),
-            )
+            (name, TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap())
         });
         safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors"))
             .unwrap();
@@ -82,18 +75,11 @@ impl Shape {
     /// A prompt that depends only on its length and on `seed`.
     pub fn prompt(&self, len: usize, seed: u64) -> Vec<u32> {
         let mut random = SmallRng::seed_from_u64(seed);
-        (0..len)
-            .map(|_| random.random_range(0..self.vocabulary as u32))
-            .collect()
+        (0..len).map(|_| random.random_range(0..self.vocabulary as u32)).collect()
     }
 
     fn weights(&self) -> Vec<(String, Vec<usize>)> {
-        let &Self {
-            hidden,
-            intermediate,
-            vocabulary,
-            ..
-        } = self;
+        let &Self { hidden, intermediate, vocabulary, .. } = self;
         let keys = hidden / self.heads * self.kv_heads;
         let mut weights = vec![
             ("model.embed_tokens".to_owned(), vec![vocabulary, hidden]),
@@ -126,7 +112,5 @@ fn random_bytes(shape: &[usize], random: &mut SmallRng) -> Vec<u8> {
         _ => (1., 0.2),
     };
     let mut draw = || bf16::from_f32(middle + random.random_range(-spread..spread));
-    (0..shape.iter().product())
-        .flat_map(|_| draw().to_le_bytes())
-        .collect()
+    (0..shape.iter().product()).flat_map(|_| draw().to_le_bytes()).collect()
 }

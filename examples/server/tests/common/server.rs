@@ -22,52 +22,29 @@ pub struct Server {
 
 impl Server {
     pub fn on_cpu(model: &Path, options: &str) -> Self {
-        Self::start(
-            Command::new(BINARY),
-            model,
-            &format!("--backend host {options}"),
-        )
+        Self::start(Command::new(BINARY), model, &format!("--backend host {options}"))
     }
 
     pub fn start(mut command: Command, model: &Path, options: &str) -> Self {
-        command
-            .arg("--model")
-            .arg(model)
-            .args(["--listen", "127.0.0.1:0"]);
-        command
-            .args(options.split_whitespace())
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped());
+        command.arg("--model").arg(model).args(["--listen", "127.0.0.1:0"]);
+        command.args(options.split_whitespace()).stdin(Stdio::null()).stdout(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let output = BufReader::new(process.stdout.take().unwrap()).lines();
-        let client = ureq::Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false);
+        let client = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent = client.timeout_global(Some(PATIENCE)).build().into();
-        let mut server = Self {
-            process,
-            output,
-            address: String::new(),
-            agent,
-        };
+        let mut server = Self { process, output, address: String::new(), agent };
         let rest = server.line_after("listening on http://");
         server.address = rest.split(' ').next().unwrap().to_owned();
         server
     }
 
     fn line_after(&mut self, start: &str) -> String {
-        let found = self
-            .output
-            .find_map(|line| Some(line.ok()?.strip_prefix(start)?.to_owned()));
+        let found = self.output.find_map(|line| Some(line.ok()?.strip_prefix(start)?.to_owned()));
         found.unwrap_or_else(|| panic!("the server ended without printing {start:?}"))
     }
 
     pub fn get(&self, path: &str) -> String {
-        let response = self
-            .agent
-            .get(format!("http://{}{path}", self.address))
-            .call()
-            .unwrap();
+        let response = self.agent.get(format!("http://{}{path}", self.address)).call().unwrap();
         assert_eq!(response.status(), 200);
         response.into_body().read_to_string().unwrap()
     }
@@ -77,9 +54,7 @@ impl Server {
     }
 
     pub fn send(&self, body: &str) -> Response<Body> {
-        let request = self
-            .agent
-            .post(format!("http://{}/v1/completions", self.address));
+        let request = self.agent.post(format!("http://{}/v1/completions", self.address));
         request.content_type("application/json").send(body).unwrap()
     }
 
@@ -119,11 +94,8 @@ impl Server {
     pub fn memory_when_idle(&self) -> Value {
         eventually("every cache is freed", || {
             let report = self.memory();
-            let held = report["ranks"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(|rank| rank["cache_bytes"] != 0);
+            let held =
+                report["ranks"].as_array().unwrap().iter().any(|rank| rank["cache_bytes"] != 0);
             (!held && report["cache_claimed_bytes"] == 0).then_some(report)
         })
     }
@@ -166,10 +138,7 @@ pub fn greedy_request(prompt: &[u32], count: usize) -> Value {
 fn events(body: impl Read) -> impl Iterator<Item = Value> {
     let data =
         |line: std::io::Result<String>| Some(line.unwrap().strip_prefix("data: ")?.to_owned());
-    let events = BufReader::new(body)
-        .lines()
-        .filter_map(data)
-        .filter(|data| data != "[DONE]");
+    let events = BufReader::new(body).lines().filter_map(data).filter(|data| data != "[DONE]");
     events.map(|data| serde_json::from_str(&data).unwrap())
 }
 

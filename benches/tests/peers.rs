@@ -9,7 +9,7 @@ const TRACE: &str = "traces/resnet50_batches.pickle.gz";
 fn peers(arguments: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_peers"));
     command.args(["--backend", "sim", "--first-passes", "1", "--warm-ms", "0"]).args(arguments);
-    command.env("EBBTIDE_CONF", "limit=9GiB").output().unwrap()
+    command.env("EBBTIDE_CONF", "limit:9GiB").output().unwrap()
 }
 
 fn report(arguments: &[&str]) -> (Output, Value) {

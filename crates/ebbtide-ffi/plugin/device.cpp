@@ -1,0 +1,72 @@
+#include "device.hpp"
+
+#include <c10/util/Exception.h>
+
+#include <mutex>
+
+namespace ebbtide {
+
+void check(ebbtide_status status) {
+  switch (status) {
+    case EBBTIDE_OK:
+      return;
+    case EBBTIDE_OUT_OF_MEMORY:
+      // Libraries that retry with a smaller batch look for these first words.
+      C10_THROW_ERROR(OutOfMemoryError,
+                      c10::str("CUDA out of memory. ebbtide: ", ebbtide_last_error()));
+    case EBBTIDE_INVALID_ARGUMENT:
+      C10_THROW_ERROR(ValueError, c10::str("ebbtide: ", ebbtide_last_error()));
+    default:
+      C10_THROW_ERROR(Error, c10::str("ebbtide: ", ebbtide_last_error()));
+  }
+}
+
+Device::Device(int index, const std::string& settings) {
+  check(ebbtide_open("cuda", index, settings.c_str(), &runtime_));
+}
+
+ebbtide_stats Device::stats() const {
+  ebbtide_stats stats;
+  check(ebbtide_get_stats(runtime_, &stats));
+  return stats;
+}
+
+ebbtide_status Device::allocate(cudaStream_t stream, size_t bytes, void** block) {
+  return ebbtide_alloc(attached(stream).get(), bytes, block);
+}
+
+void Device::record_stream(cudaStream_t stream, void* block) {
+  check(ebbtide_record_stream(attached(stream).get(), block));
+}
+
+void Device::detach(cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  // Destroyed after the lock is released, since that calls the driver.
+  auto detached = streams_.extract(stream);
+  lock.unlock();
+}
+
+std::unordered_map<uint64_t, cudaStream_t> Device::handles_by_id() const {
+  std::shared_lock lock(mutex_);
+  std::unordered_map<uint64_t, cudaStream_t> handles;
+  for (const auto& [handle, stream] : streams_) {
+    uint64_t id = 0;
+    check(ebbtide_stream_id(stream.get(), &id));
+    handles[id] = handle;
+  }
+  return handles;
+}
+
+Device::Stream Device::attached(cudaStream_t stream) {
+  {
+    std::shared_lock lock(mutex_);
+    if (auto known = streams_.find(stream); known != streams_.end()) return known->second;
+  }
+  ebbtide_stream* wrapper = nullptr;
+  check(ebbtide_stream_attach(runtime_, stream, &wrapper));
+  Stream owned(wrapper, ebbtide_stream_destroy);
+  std::unique_lock lock(mutex_);
+  return streams_.try_emplace(stream, owned).first->second;
+}
+
+}  // namespace ebbtide

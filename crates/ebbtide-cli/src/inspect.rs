@@ -24,11 +24,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let inputs: Vec<&Path> = [&args.file]
-        .into_iter()
-        .chain(&args.later)
-        .map(AsRef::as_ref)
-        .collect();
+    let inputs: Vec<&Path> =
+        [&args.file].into_iter().chain(&args.later).map(AsRef::as_ref).collect();
     check_outputs(args.reports.paths().chain(&args.perfetto), &inputs)?;
     let earlier = args.later.as_ref().map(|_| open(&args.file)).transpose()?;
     let recording = open(args.later.as_ref().unwrap_or(&args.file))?;
@@ -39,14 +36,9 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(path) = &args.perfetto {
         output::stream(path, |out| recording.write_perfetto(out))?;
     }
-    let title = inputs
-        .iter()
-        .map(|path| name(path))
-        .collect::<Vec<_>>()
-        .join(" to ");
+    let title = inputs.iter().map(|path| name(path)).collect::<Vec<_>>().join(" to ");
     let stdout_is_taken = args.perfetto.as_deref().is_some_and(output::is_stdout);
-    args.reports
-        .write(&inspection, || inspection.html(&title), stdout_is_taken)
+    args.reports.write(&inspection, || inspection.html(&title), stdout_is_taken)
 }
 
 /// The outputs that `inspect` and `replay` share.
@@ -77,9 +69,7 @@ impl Reports {
         if let Some(path) = &self.json {
             output::write_json(path, result)?;
         }
-        self.html
-            .as_ref()
-            .map_or(Ok(()), |path| output::write(path, &html()))
+        self.html.as_ref().map_or(Ok(()), |path| output::write(path, &html()))
     }
 }
 
@@ -88,10 +78,7 @@ pub fn check_outputs<'a>(
     outputs: impl Iterator<Item = &'a PathBuf>,
     inputs: &[&Path],
 ) -> Result<()> {
-    let mut taken: Vec<_> = inputs
-        .iter()
-        .filter_map(|input| input.canonicalize().ok())
-        .collect();
+    let mut taken: Vec<_> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
     for path in outputs {
         output::check_path(path)?;
         let resolved = path.canonicalize().or_else(|_| std::path::absolute(path))?;
@@ -115,8 +102,5 @@ pub fn open(path: &Path) -> Result<Recording> {
 
 /// What a page calls the file.
 pub fn name(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or(path.as_os_str())
-        .to_string_lossy()
-        .into()
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
 }

@@ -27,6 +27,5 @@ pub fn run(args: Args) -> Result<()> {
     let runtime = Runtime::builder().backend(args.backend).open()?;
     let replay = recording.replay(&runtime, args.device);
     let replay = replay.with_context(|| format!("cannot replay {}", args.file.display()))?;
-    args.reports
-        .write(&replay, || replay.html(&name(&args.file)), false)
+    args.reports.write(&replay, || replay.html(&name(&args.file)), false)
 }

@@ -21,7 +21,9 @@ LOAD = "import gc,os,pickle,sys; gc.disable(); s=pickle.load(open(sys.argv[1],'r
 def events(count: int) -> Iterator[dict[str, object]]:
     """A steady job. As in PyTorch's files, frames are shared and each event lists its own."""
     rng = random.Random(0)
-    frames = [{"name": f"f{n}", "filename": f"m{n % 40}.py", "line": n} for n in range(400)]
+    frames = [
+        {"name": f"f{n}", "filename": f"m{n % 40}.py", "line": n} for n in range(400)
+    ]
     stacks = [rng.sample(frames, STACK_DEPTH) for _ in range(1000)]
     live: dict[int, int] = {}
     made = 0
@@ -30,7 +32,10 @@ def events(count: int) -> Iterator[dict[str, object]]:
         if address in live:
             size, actions = live.pop(address), ["free_requested", "free_completed"]
         else:
-            size, actions = live.setdefault(address, rng.randrange(1, 1 << 24)), ["alloc"]
+            size, actions = (
+                live.setdefault(address, rng.randrange(1, 1 << 24)),
+                ["alloc"],
+            )
         for action in actions:
             made += 1
             yield {
@@ -74,7 +79,9 @@ def main() -> None:
             write(path, count)
             print(f"{count:,} events, {path.stat().st_size >> 20} MiB")
             print("  ebbtide inspect:", measure([sys.argv[1], "inspect", str(path)]))
-            print("  pickle.load:    ", measure([sys.executable, "-c", LOAD, str(path)]))
+            print(
+                "  pickle.load:    ", measure([sys.executable, "-c", LOAD, str(path)])
+            )
 
 
 if __name__ == "__main__":

@@ -54,6 +54,9 @@ pub struct Args {
     /// Write the results as one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Write the chart of peak memory by mode as an SVG file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
     /// Write rank 0's snapshot of each mode to DIR/MODE.pickle, for `ebbtide inspect`
     #[arg(long, value_name = "DIR")]
     snapshot: Option<PathBuf>,
@@ -124,7 +127,7 @@ impl Args {
     }
 
     fn files(&self) -> impl Iterator<Item = &Path> {
-        self.json.iter().chain(&self.html).map(PathBuf::as_path)
+        self.json.iter().chain(&self.html).chain(&self.svg).map(PathBuf::as_path)
     }
 
     fn prepare_paths(&self) -> Result<()> {
@@ -142,6 +145,9 @@ impl Args {
         }
         outcomes.extend(self.json.iter().map(|path| output::write_json(path, report)));
         outcomes.extend(self.html.iter().map(|path| output::write(path, &report.page().html())));
+        outcomes.extend(
+            self.svg.iter().map(|path| output::write(path, &report.page().peak_chart_svg())),
+        );
         for mode in &report.modes {
             if let (Some(folder), Some(snapshot)) = (&self.snapshot, &mode.snapshot) {
                 let path = folder.join(format!("{}.pickle", mode.name));

@@ -95,7 +95,10 @@ impl Recording {
             recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes,
             pages_moved: stats.pages_moved - moved_before,
             first_pass_ms: first_pass.as_secs_f64() * 1e3,
-            ns_per_op: second_pass.as_nanos() as f64 / trace.ops.len().max(1) as f64,
+            ns_per_op: match trace.ops.len() {
+                0 => 0.0,
+                ops => second_pass.as_nanos() as f64 / ops as f64,
+            },
             recorded_timeline,
             reserved_timeline,
         })

@@ -1,6 +1,7 @@
 //! Scales from zero to a round number, and the SVG elements that both kinds of chart share.
 
 use super::markup::Text;
+use super::terminal::wrapped;
 use crate::units::{Bytes, Count};
 
 /// A guess at a character's width, since text cannot be measured without a browser.
@@ -117,8 +118,13 @@ impl Drawing {
     }
 
     /// A file of its own, on a backdrop so that it reads whatever the page behind it.
-    pub fn standalone(&self, heading: &str, subheading: &str) -> String {
-        let (width, height) = (self.width + 32.0, self.height + 76.0);
+    pub fn standalone(&self, heading: &str, subheading: &str, notes: &[String]) -> String {
+        let notes: String = notes.iter().map(|note| wrapped("", note)).collect();
+        let footer = notes.lines().zip(0..).map(|(line, row)| {
+            text(16.0, self.height + 82.0 + 16.0 * f64::from(row), "start", "faint", line)
+        });
+        let (width, height) =
+            (self.width + 32.0, self.height + 80.0 + 16.0 * notes.lines().count() as f64);
         [
             &format!(r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img">"#),
             &format!("<title>{}</title>", Text(&self.description)),
@@ -127,7 +133,8 @@ impl Drawing {
             &text(16.0, 28.0, "start", "heading", heading),
             &text(16.0, 47.0, "start", "faint", subheading),
             &format!(r#"<g transform="translate(16 62)">{}</g>"#, self.elements),
-            "</svg>\n",
+            &footer.collect::<String>(),
+"</svg>\n",
         ]
         .join("\n")
     }

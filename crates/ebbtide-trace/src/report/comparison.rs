@@ -93,7 +93,7 @@ impl Comparison {
 
     /// The chart of peak memory by mode, as an SVG file that follows the reader's theme.
     pub fn peak_chart_svg(&self) -> String {
-        self.peak_chart().standalone(PEAK_HEADING, &self.title)
+        self.peak_chart().standalone(PEAK_HEADING, &self.title, &self.notes)
     }
 
     fn peak_chart(&self) -> Drawing {

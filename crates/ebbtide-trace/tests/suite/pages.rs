@@ -64,6 +64,8 @@ fn a_comparison_shows_peaks_above_resident_with_labelled_axes_and_fetches_nothin
         assert!(page.contains(expected), "{expected}");
     }
     assert!(!page.contains("http:") && !page.contains("https:") && !page.contains("src="));
+    let simulated = Comparison { notes: vec!["Simulated".into()], ..Comparison::default() };
+    assert!(simulated.peak_chart_svg().contains("Simulated"));
     assert!(!Comparison::default().html().contains("NaN"));
 }
 

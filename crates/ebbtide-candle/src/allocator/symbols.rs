@@ -84,22 +84,26 @@ pub unsafe fn allocate(address: *mut CUdeviceptr, bytes: usize, stream: CUstream
             Err(code) => return code,
         }
     }
-    // SAFETY: the arguments are the caller's, unchanged.
-    DRIVER_ALLOCATE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe { f(address, bytes, stream) })
+    match *DRIVER_ALLOCATE {
+        // SAFETY: the arguments are the caller's, unchanged.
+        Some(driver) => unsafe { driver(address, bytes, stream) },
+        None => CUresult::CUDA_ERROR_NOT_FOUND,
+    }
 }
 
 /// # Safety
 ///
 /// As for `cuMemFreeAsync`.
 pub unsafe fn free(address: CUdeviceptr, stream: CUstream) -> CUresult {
-    match Gpu::owning(address) {
+    if let Some(gpu) = Gpu::owning(address) {
         // SAFETY: the caller passes a live stream.
-        Some(gpu) => guarded(|| unsafe { gpu.free(address, stream) })
-            .map_or_else(|code| code, |()| CUresult::CUDA_SUCCESS),
+        let freed = guarded(|| unsafe { gpu.free(address, stream) });
+        return freed.err().unwrap_or(CUresult::CUDA_SUCCESS);
+    }
+    match *DRIVER_FREE {
         // SAFETY: the arguments are the caller's, unchanged.
-        None => {
-            DRIVER_FREE.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |f| unsafe { f(address, stream) })
-        }
+        Some(driver) => unsafe { driver(address, stream) },
+        None => CUresult::CUDA_ERROR_NOT_FOUND,
     }
 }
 

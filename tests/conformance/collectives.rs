@@ -35,7 +35,6 @@ where
     let input = a.upload(&ours)?;
 
     for how in [Sum, Product, Min, Max, Average] {
-        println!("{how:?} of {}", T::DTYPE.name());
         let result = |i| from(combine(how, (0..world).map(|rank| value(rank, i)).collect()));
         let expected: Vec<T> = (0..len).map(result).collect();
         let in_place = comm.all_reduce(a, a.upload(&ours)?, how)?;
@@ -163,7 +162,12 @@ fn completion_can_be_polled_or_awaited(t: &Bench) -> Result<()> {
         .await
     })?;
 
-    let reducing = comm.all_reduce(&a, y, Sum)?;
+    // The call follows the caller's earlier work, though that does not touch the buffer.
+    let b = a.runtime().stream()?;
+    let gate = b.hold()?;
+    let reducing = comm.all_reduce(&b, y, Sum)?;
+    assert!(!reducing.is_finished()?);
+    drop(gate);
     if t.sim.is_some() {
         reducing.fence().synchronize()?;
     }

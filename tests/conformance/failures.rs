@@ -16,7 +16,7 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     an_aborted_result_is_an_error_and_its_buffer_waits_for_the_stream,
     a_rank_can_trim_at_its_limit_while_its_peer_waits_for_it,
 );
-suite!(Plan::ranks(1), [host, cuda]: a_rank_that_never_arrives_fails_the_join);
+suite!(Plan::ranks(1).alone(), [host, cuda]: a_rank_that_never_arrives_fails_the_join);
 suite!(Plan::ranks(2), [host, cuda]: the_checking_mode_names_the_first_call_that_differs);
 suite!(Plan::ranks(2), [sim, host]: local_sizes_and_ranks_are_always_checked);
 suite!(Plan::ranks(2), [host]: different_sizes_on_the_host_are_an_error_without_the_checking_mode);

@@ -11,6 +11,7 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     threads_that_take_turns_share_one_allocation,
     a_new_stream_inherits_no_order_from_a_destroyed_one,
     a_recorded_stream_withholds_the_block_until_its_work_at_the_drop_is_done,
+    a_shared_block_may_be_in_untracked_use_on_its_own_stream_until_the_drop,
     a_wait_for_a_held_stream_ends_at_the_deadline,
 );
 suite!(Plan::ranks(1), [host]: a_kernel_that_panics_fails_its_stream_and_those_that_follow);
@@ -131,8 +132,9 @@ fn a_recorded_stream_withholds_the_block_until_its_work_at_the_drop_is_done(
     t: &Bench,
 ) -> Result<()> {
     let (runtime, a) = t.open()?;
-    let (b, x) = (runtime.stream()?, a.alloc::<u32>(t.words(64))?);
+    let (b, mut x) = (runtime.stream()?, a.alloc::<u32>(t.words(64))?);
     x.record_stream(&b)?;
+    a.fill(&mut x, 1)?;
     a.wait_for(&b)?;
     let gate = b.hold()?;
     drop(x);
@@ -141,6 +143,20 @@ fn a_recorded_stream_withholds_the_block_until_its_work_at_the_drop_is_done(
     assert_eq!(runtime.stats().pending_bytes, 0);
     drop(gate);
     empty(&runtime)
+}
+
+fn a_shared_block_may_be_in_untracked_use_on_its_own_stream_until_the_drop(
+    t: &Bench,
+) -> Result<()> {
+    let (runtime, a) = t.open_with("pending_budget", "off")?;
+    let (b, mut x) = (runtime.stream()?, a.alloc::<u32>(t.words(64))?);
+    b.fill(&mut x, 1)?;
+    runtime.synchronize()?;
+    // Stands for a kernel that was given the bare address.
+    let (address, _gate) = (x.address(), a.hold()?);
+    drop(x);
+    assert_ne!(b.alloc::<u32>(t.words(64))?.address(), address);
+    Ok(())
 }
 
 fn a_wait_for_a_held_stream_ends_at_the_deadline(t: &Bench) -> Result<()> {

@@ -156,7 +156,8 @@ impl Bench {
         assert_eq!(found.len(), expected.len());
         if self.sim.is_none() && found != expected {
             let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap();
-            panic!("element {at} is {:?}, not {:?}", found[at], expected[at]);
+            let kind = std::any::type_name::<B::Element>();
+            panic!("{kind} element {at} is {:?}, not {:?}", found[at], expected[at]);
         }
         Ok(())
     }

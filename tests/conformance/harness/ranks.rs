@@ -1,16 +1,18 @@
 //! Running a scenario's ranks: as threads, or on CUDA as copies of this test binary.
 //!
 //! NCCL accepts several ranks on one GPU only from processes that claim different hosts. A
-//! process for each also keeps one test's held stream from blocking another's driver calls.
+//! context is slow to make, so most tests of one rank run in this process instead. They take
+//! turns, or one test's held stream could block another's driver calls.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::RwLock;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
+use ebbtide::cudarc::driver::CudaContext;
 use ebbtide::sim::{Resources, Schedule, Sim};
-use ebbtide::{BackendKind, Result};
+use ebbtide::{BackendKind, Result, Runtime};
 
 use super::meeting::{self, Meeting};
 use super::verifier::Verifier;
@@ -21,6 +23,9 @@ const DIRECTORY: &str = "CONFORMANCE_DIRECTORY";
 
 /// Tests share the GPU, except those that fill it or measure it.
 static GPU: RwLock<()> = RwLock::new(());
+
+/// Kept from one test to the next, and locked by the one that is using it.
+static CONTEXT: Mutex<Option<Arc<CudaContext>>> = Mutex::new(None);
 
 type Scenario = fn(&Bench) -> Result<()>;
 
@@ -92,6 +97,7 @@ impl Plan {
         directory: &Path,
         scenario: Scenario,
     ) {
+        let began = Instant::now();
         let bench = Bench {
             backend,
             rank,
@@ -100,11 +106,14 @@ impl Plan {
             meeting: Meeting::new(directory, rank, self.world),
             verifier: Verifier::new(backend),
         };
+        let set_up = began.elapsed();
         if let Err(error) = scenario(&bench) {
             panic!("rank {rank}: {error}\n{error:?}");
         }
         assert_eq!(bench.verifier.wrong_elements(), 0, "wrong elements");
         bench.sim.iter().for_each(check_sim);
+        let name = std::thread::current().name().unwrap_or("a thread").to_owned();
+        println!("{name}: rank {rank} took {:.1?}, {set_up:.1?} of it to set up", began.elapsed());
         bench.meeting.report_success();
     }
 
@@ -120,8 +129,20 @@ impl Plan {
         };
         let (_, test) = test.split_once("::").unwrap();
         let directory = tempfile::tempdir().unwrap();
-        let log = |rank| directory.path().join(format!("log.{rank}"));
-        let start = |rank| start_rank(test, rank, directory.path(), &log(rank));
+        if self.world > 1 || self.alone {
+            return self.in_processes(test, directory.path());
+        }
+        let mut context = CONTEXT.lock().unwrap_or_else(PoisonError::into_inner);
+        context.get_or_insert_with(|| {
+            let runtime = Runtime::builder().backend(BackendKind::Cuda).open().unwrap();
+            runtime.cuda_context().unwrap().clone()
+        });
+        self.run_rank(BackendKind::Cuda, None, 0, directory.path(), scenario);
+    }
+
+    fn in_processes(&self, test: &str, directory: &Path) {
+        let log = |rank| directory.join(format!("log.{rank}"));
+        let start = |rank| start_rank(test, rank, directory, &log(rank));
         let mut ranks: Vec<Child> = (0..self.world).map(start).collect();
         let began = Instant::now();
         self.supervise(&mut ranks);
@@ -130,10 +151,14 @@ impl Plan {
         for (rank, mut child) in ranks.into_iter().enumerate() {
             let _ = child.kill();
             let status = child.wait().unwrap();
-            passed &= status.success() && meeting::has_succeeded(directory.path(), rank);
+            passed &= status.success() && meeting::has_succeeded(directory, rank);
             let output = fs::read(log(rank)).unwrap();
             let output = String::from_utf8_lossy(&output);
-            println!("rank {rank}, after {:.1?}: {status}\n{}", began.elapsed(), output.trim());
+            println!(
+                "{test}: rank {rank}, after {:.1?}: {status}\n{}",
+                began.elapsed(),
+                output.trim()
+            );
         }
         assert!(passed, "a rank failed, or outlasted {:?}", self.time_limit);
     }
@@ -163,8 +188,6 @@ fn start_rank(test: &str, rank: usize, directory: &Path, log: &Path) -> Child {
         .env("NCCL_HOSTID", format!("conformance-{rank}"))
         .env("NCCL_SOCKET_IFNAME", "lo")
         .env("NCCL_IB_DISABLE", "1")
-        // Streams that share a hardware queue would be held together.
-        .env("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         .stdout(log.try_clone().unwrap())
         .stderr(log)
         .spawn()

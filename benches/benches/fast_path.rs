@@ -1,5 +1,4 @@
 //! The cost of a warm allocation and its free. Runs on a GPU if there is one, and else on the host backend.
-#![expect(missing_docs, reason = "criterion's macros make a public function")]
 
 use std::hint::black_box;
 

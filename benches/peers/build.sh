@@ -42,7 +42,9 @@ logger=$(package_folder rapids_logger)
 mkdir -p "$output"
 
 build cuda_async
-build pytorch -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" \
+# Without the macro, which the wheel was built with, its headers deny expandable segments.
+build pytorch -DPYTORCH_C10_DRIVER_API_SUPPORTED \
+    -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" \
     -L"$torch/lib" -Wl,-rpath,"$torch/lib" -lc10 -lc10_cuda
 build rmm -isystem "$rmm/include" -isystem "$rmm/include/rapids" -isystem "$logger/include" \
     -L"$rmm/lib64" -L"$logger/lib64" -Wl,-rpath,"$rmm/lib64:$logger/lib64" \

@@ -20,6 +20,8 @@ const char* error_of(Body body) noexcept {
     return nullptr;
   } catch (const std::exception& error) {
     message = error.what();
+    // PyTorch appends a backtrace.
+    message = message.substr(0, message.find('\n'));
     return message.c_str();
   }
 }

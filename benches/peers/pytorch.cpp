@@ -5,6 +5,11 @@
 
 #include "peer.hpp"
 
+// Exported by libc10_cuda, but in no header.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*answer)(DeviceIndex));
+}
+
 namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
@@ -17,7 +22,8 @@ class Peer {
     if (allocator_->name() != "native") {
       throw std::runtime_error("unset PYTORCH_CUDA_ALLOC_CONF: it selects another backend");
     }
-    // What PyTorch does when it initialises CUDA.
+    // What the rest of PyTorch does when it initialises CUDA.
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex index) { return index == 0; });
     allocator_->init(c10::cuda::device_count());
     c10::cuda::detail::init_p2p_access_cache(c10::cuda::device_count());
     c10::CachingAllocator::setAllocatorSettings(
@@ -26,6 +32,7 @@ class Peer {
       throw std::runtime_error("this build of PyTorch ignores expandable_segments");
     }
     allocator_->resetPeakStats(0);
+    if (reserved().now > 0) throw std::runtime_error("a workload that failed has left blocks");
   }
 
   void* allocate(size_t bytes, cudaStream_t stream) {

@@ -5,7 +5,6 @@
 //! Every function asks the same of its caller: each pointer is null or valid for its type, each string ends in a null
 //! byte, and no handle is used after it has been destroyed. Blocks are looked up, never dereferenced, so a wrong
 //! block is an error and not undefined behaviour.
-#![expect(clippy::missing_safety_doc, reason = "all functions share the contract above")]
 
 mod blocks;
 mod figures;

@@ -5,6 +5,7 @@ The exit status is 1 if a job's results differ between allocators.
 
 import argparse
 import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -168,8 +169,15 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"there is no folder {arguments.json.parent}")
+    needed = [MODEL_PACKAGES[job] for job in arguments.jobs if job in MODEL_PACKAGES]
+    for package in ("torch", "ebbtide", *(name.split(".")[0] for name in needed)):
+        if importlib.util.find_spec(package) is None:
+            parser.error(f"the package {package} is not installed")
 
-    report = measure(arguments.jobs, arguments.rounds, arguments.tokens)
+    try:
+        report = measure(arguments.jobs, arguments.rounds, arguments.tokens)
+    except RuntimeError as error:
+        parser.exit(2, f"error: {error}\n")
     if arguments.json:
         draft = arguments.json.with_name(f".{arguments.json.name}.{os.getpid()}")
         draft.write_text(json.dumps(report, indent=2) + "\n")

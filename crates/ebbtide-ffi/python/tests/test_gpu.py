@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 import time
 
 import ebbtide
@@ -213,6 +215,28 @@ def test_memory_outlives_a_detached_stream():
     reserved = torch.cuda.memory_reserved()
     assert empty(256).fill_(2)[-1].item() == 2
     assert torch.cuda.memory_reserved() < reserved + 128 * MIB
+
+
+def test_the_per_thread_stream_is_refused():
+    with pytest.raises(ValueError, match="per-thread"):
+        torch.cuda.caching_allocator_alloc(1000, stream=2)
+
+
+def test_a_memory_fraction_set_before_the_first_allocation_is_the_limit():
+    script = """
+import ebbtide, torch
+ebbtide.install()
+torch.cuda.set_per_process_memory_fraction(0.01)
+total = torch.cuda.mem_get_info()[1]
+kept = torch.empty(total // 200, dtype=torch.uint8, device="cuda")
+print("half of the limit fits")
+torch.empty(total // 100, dtype=torch.uint8, device="cuda")
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert (result.returncode, result.stdout) == (1, "half of the limit fits\n")
+    assert "torch.OutOfMemoryError" in result.stderr
 
 
 def test_a_graph_is_refused_and_leaves_pytorch_working():

@@ -36,6 +36,8 @@ struct Line {
     /// Epochs of the sends and receives that the host has not seen finish.
     point_to_point: VecDeque<u64>,
     capturing: bool,
+    /// Accesses that have begun and not ended.
+    accesses: usize,
     /// It gets no more work, so each further fence covers all of it.
     ended: bool,
     /// It has ended and the host has seen all its work, so its index is free.
@@ -105,6 +107,15 @@ impl Timeline {
     /// Says whether the stream is capturing, during which it cannot take a fence.
     pub fn set_capturing(&mut self, stream: StreamId, capturing: bool) {
         self.lines[stream.index()].capturing = capturing;
+    }
+
+    /// Whether work is about to be queued on the stream.
+    pub fn has_open_access(&self, stream: StreamId) -> bool {
+        self.lines[stream.index()].accesses > 0
+    }
+
+    pub(crate) fn open_accesses(&mut self, stream: StreamId) -> &mut usize {
+        &mut self.lines[stream.index()].accesses
     }
 
     /// Whether the stream was last known to be capturing.

@@ -33,20 +33,25 @@ struct Use {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Uses(Vec<Use>);
+pub(crate) struct Uses {
+    by_stream: Vec<Use>,
+    /// Reads and writes that have begun and not ended.
+    in_progress: [u32; 2],
+}
 
 impl Uses {
     #[inline]
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.by_stream.clear();
+        self.in_progress = [0; 2];
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_stream.is_empty()
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> + '_ {
-        self.0.iter().map(|used| Stamp { stream: used.stream, epoch: used.touched })
+        self.by_stream.iter().map(|used| Stamp { stream: used.stream, epoch: used.touched })
     }
 
     pub fn note(&mut self, stamp: Stamp, kind: AccessKind, span: Span) {
@@ -60,6 +65,20 @@ impl Uses {
         }
     }
 
+    pub fn in_progress(&mut self, kind: AccessKind) -> &mut u32 {
+        &mut self.in_progress[kind as usize]
+    }
+
+    pub fn clashes_with(&self, kind: AccessKind) -> bool {
+        let [reads, writes] = self.in_progress;
+        writes > 0 || (kind == AccessKind::Write && reads > 0)
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = Stamp> + '_ {
+        let writers = self.by_stream.iter().filter(|used| used.wrote > 0);
+        writers.map(|used| Stamp { stream: used.stream, epoch: used.wrote })
+    }
+
     pub fn keep_until_drop(&mut self, stream: StreamId) {
         self.entry(stream).until_drop = true;
     }
@@ -71,7 +90,7 @@ impl Uses {
         stream: StreamId,
         kind: AccessKind,
     ) -> Option<Stamp> {
-        self.0.iter_mut().filter(|used| used.stream != stream).find_map(|used| {
+        self.by_stream.iter_mut().filter(|used| used.stream != stream).find_map(|used| {
             let now = timeline.now(used.stream).epoch;
             if used.open == Some(AccessKind::Write) {
                 // An open read may hide behind the write, and its borrow may still be running.
@@ -93,12 +112,12 @@ impl Uses {
 
     /// A write on `stream` follows all earlier uses, so from then on it stands for them.
     pub fn supersede(&mut self, stream: StreamId) {
-        self.0.retain(|used| used.stream == stream || used.until_drop);
+        self.by_stream.retain(|used| used.stream == stream || used.until_drop);
     }
 
     /// The block is being dropped: whatever was open ends now.
     pub fn close(&mut self, timeline: &Timeline) {
-        for used in &mut self.0 {
+        for used in &mut self.by_stream {
             if used.open.take().is_some() | std::mem::take(&mut used.until_drop) {
                 used.touched = timeline.now(used.stream).epoch;
             }
@@ -106,10 +125,17 @@ impl Uses {
     }
 
     fn entry(&mut self, stream: StreamId) -> &mut Use {
-        let index = self.0.iter().position(|used| used.stream == stream).unwrap_or_else(|| {
-            self.0.push(Use { stream, wrote: 0, touched: 0, open: None, until_drop: false });
-            self.0.len() - 1
-        });
-        &mut self.0[index]
+        let index =
+            self.by_stream.iter().position(|used| used.stream == stream).unwrap_or_else(|| {
+                self.by_stream.push(Use {
+                    stream,
+                    wrote: 0,
+                    touched: 0,
+                    open: None,
+                    until_drop: false,
+                });
+                self.by_stream.len() - 1
+            });
+        &mut self.by_stream[index]
     }
 }

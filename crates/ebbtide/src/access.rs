@@ -1,12 +1,17 @@
 //! Tracked use of a buffer on a stream.
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use ebbtide_core::{BlockId, Span};
 
 use crate::backend::AccessKind;
 use crate::buffer::Storage;
-use crate::{Element, Result, Stream, View};
+use crate::runtime::{State, StateGuard};
+use crate::{Element, Error, Result, Stream, View};
+
+/// How long a launch and another thread's access to the same buffer wait for each other.
+const CONTENTION_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Permission for work on one stream to use a buffer. Keep it until that work has been queued.
 ///
@@ -34,6 +39,7 @@ impl Access<'_> {
 
     /// Ends the guard before its work is queued, and leaves the use open instead.
     pub(crate) fn leave_open(mut self) -> u64 {
+        self.storage.keep_alive(self.stream);
         self.span = self.span.and(Some(Span::Open));
         self.address
     }
@@ -68,7 +74,13 @@ impl<'a, T: Element> View<'a, T> {
         stream.runtime().check_owns(storage.stream.runtime(), "buffer")?;
         let span = match stream.current_capture()? {
             Some(capture) => capture.note_use(storage.block, kind).map(|()| None)?,
-            None => stream.begin_accesses(&[(storage.block, kind)]).map(|()| Some(Span::Queued))?,
+            None => {
+                let heap = &mut stream.begin_accesses(&[(storage.block, kind)])?.heap;
+                if kind == AccessKind::Write {
+                    heap.overwrite(storage.block, self.bytes());
+                }
+                Some(Span::Queued)
+            }
         };
         Ok(Access { address: self.address(), storage, stream, kind, span })
     }
@@ -78,32 +90,53 @@ impl<'a, T: Element> View<'a, T> {
         let block = self.storage.block;
         match stream.current_capture()? {
             Some(capture) => capture.note_use(block, AccessKind::Write),
-            None => Ok(stream.shared().state().heap.keep_until_drop(block, stream.inner.id)?),
+            None => {
+                self.storage.keep_alive(stream);
+                Ok(stream.shared().state().heap.keep_until_drop(block, stream.inner.id)?)
+            }
         }
     }
 
     /// Fails if the contents are the result of a collective that did not succeed.
     pub(crate) fn check_producer(self) -> Result<()> {
         let state = self.storage.stream.shared().state();
-        state.heap.producer(self.storage.block).map_or(Ok(()), |id| state.failures.check_result(id))
+        state.failures.check_contents(&state.heap, self.storage.block)
     }
 }
 
 impl Stream {
     /// Orders this stream after the blocks' conflicting uses, and begins all the accesses or none.
-    pub(crate) fn begin_accesses(&self, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
-        let stream = self.inner.id;
+    pub(crate) fn begin_accesses(
+        &self,
+        blocks: &[(BlockId, AccessKind)],
+    ) -> Result<StateGuard<'_, State>> {
+        let (stream, mut contended_since) = (self.inner.id, None);
         loop {
             let mut state = self.shared().state();
-            let heap = &mut state.heap;
+            let State { heap, failures, .. } = &mut *state;
+            if heap.timeline.is_capturing(stream) {
+                return Err(crate::graph::captured_elsewhere());
+            }
             let mut conflicts =
                 blocks.iter().map(|&(block, kind)| heap.conflict(block, stream, kind));
-            let Some(stamp) = conflicts.find_map(Result::transpose).transpose()? else {
+            if let Some(stamp) = conflicts.find_map(Result::transpose).transpose()? {
+                drop(state);
+                self.order_after(stamp)?;
+            } else if blocks.iter().any(|&(block, kind)| heap.is_contended(block, kind)) {
+                drop(state);
+                if contended_since.get_or_insert_with(Instant::now).elapsed() > CONTENTION_PATIENCE
+                {
+                    let message = "a graph's launch and another access want one buffer at once";
+                    return Err(Error::Unavailable(message.into()));
+                }
+                std::thread::sleep(Duration::from_micros(20));
+            } else {
+                blocks
+                    .iter()
+                    .try_for_each(|&access| failures.check_access(heap, access, stream))?;
                 blocks.iter().for_each(|&(block, kind)| heap.begin_access(block, stream, kind));
-                return Ok(());
-            };
-            drop(state);
-            self.order_after(stamp)?;
+                return Ok(state);
+            }
         }
     }
 }

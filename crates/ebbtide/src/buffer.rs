@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ebbtide_core::BlockId;
 
@@ -18,6 +19,8 @@ use crate::{Access, Element, Error, Result, Stream};
 pub(crate) struct Storage {
     pub stream: ManuallyDrop<Stream>,
     pub block: BlockId,
+    /// Whether the block has an entry in `State::borrowers`.
+    lent: AtomicBool,
 }
 
 impl Storage {
@@ -30,19 +33,39 @@ impl Storage {
         *buffers += 1;
         // SAFETY: the shared reference keeps the stream alive while this copy is counted, and only
         // the last copy is ever dropped.
-        Self { stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }), block }
+        Self {
+            stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
+            block,
+            lent: false.into(),
+        }
+    }
+
+    /// Keeps a stream from ending, and so from getting its last fence, before the block is dropped.
+    pub fn keep_alive(&self, user: &Stream) {
+        if user.inner.id == self.stream.inner.id {
+            return;
+        }
+        self.lent.store(true, Relaxed);
+        let mut state = self.stream.shared().state();
+        let borrowers = state.borrowers.entry(self.block).or_default();
+        if borrowers.iter().all(|known| known.inner.id != user.inner.id) {
+            borrowers.push(user.clone());
+        }
     }
 }
 
 impl Drop for Storage {
     #[inline]
     fn drop(&mut self) {
+        let lent = *self.lent.get_mut();
         let mut state = self.stream.shared().state();
         state.heap.free(self.block);
+        let borrowers = if lent { state.borrowers.remove(&self.block) } else { None };
         let buffers = &mut state.streams[self.stream.inner.id.index()].buffers;
         *buffers -= 1;
         let last = *buffers == 0;
         drop(state);
+        drop(borrowers);
         if last {
             // SAFETY: this gives up the shared reference, which no other copy is left to use. A
             // buffer made from now on takes a new one, through a handle of its own.

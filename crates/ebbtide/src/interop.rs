@@ -32,8 +32,9 @@ impl Runtime {
     ///
     /// # Safety
     ///
-    /// `stream` must be a stream, and stay one until the result and its buffers are dropped and
-    /// calls that other threads had begun on this runtime have returned.
+    /// `stream` must be a stream, and stay one until the result and the buffers used on it are
+    /// dropped and calls that other threads had begun on this runtime have returned. If it is being
+    /// captured at that moment, it must stay one for as long as the runtime exists.
     pub unsafe fn attach_raw(&self, stream: CUstream) -> Result<Stream> {
         // SAFETY: the caller's promise.
         Ok(self.watched(unsafe { self.cuda()?.adopt_raw(stream) }?))
@@ -88,17 +89,23 @@ impl<T: Element> View<'_, T> {
             home.synchronize()?;
             return Ok((address, SyncOnDrop::Sync(Some(on))));
         }
-        let known = Stream::find(&runtime.shared.state().streams, RawStream(on.cu_stream() as u64));
+        let raw = RawStream(on.cu_stream() as u64);
+        let known = Stream::find(&runtime.shared.state().streams, raw);
         if let Some(stream) = known {
             return Ok((self.access(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
         }
         // Nothing keeps this stream alive for a later fence, so its work must end in this call.
+        if runtime.shared.backend.capture_id(raw)?.is_some() {
+            return Err(Error::Capture(
+                "give a stream to Runtime::attach before capturing it".into(),
+            ));
+        }
         warn_of_synchronising();
         // SAFETY: `on` outlives this borrow, and so the attachment.
-        let stream = unsafe { runtime.attach_raw(on.cu_stream()) }?;
+        let stream =
+            Stream::for_one_call(runtime, unsafe { runtime.cuda()?.adopt_raw(on.cu_stream()) }?);
         let address = self.access(&stream, kind)?.address();
-        let captured = stream.current_capture()?.is_some();
-        Ok((address, SyncOnDrop::Sync((!captured).then_some(on))))
+        Ok((address, SyncOnDrop::Sync(Some(on))))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
@@ -13,7 +13,7 @@ use crate::backend::cuda::CudaBackend;
 use crate::backend::host::HostBackend;
 use crate::backend::{Backend, Opaque, RawStream};
 use crate::graph::Session;
-use crate::runtime::{Shared, StreamSlot};
+use crate::runtime::{Shared, State, StreamSlot};
 use crate::{Buffer, Element, Error, Result, Runtime};
 
 /// A queue of device work that runs in order. Clones are handles to the same stream.
@@ -87,16 +87,27 @@ impl Stream {
 
     /// Takes over one hold on a backend stream. One that is known already keeps its identity.
     pub(crate) fn from_raw(runtime: &Runtime, raw: RawStream) -> Self {
+        Self::track(runtime, raw, true)
+    }
+
+    /// As [`Stream::from_raw`], under an identity that nobody else can find and so prolong.
+    pub(crate) fn for_one_call(runtime: &Runtime, raw: RawStream) -> Self {
+        Self::track(runtime, raw, false)
+    }
+
+    fn track(runtime: &Runtime, raw: RawStream, findable: bool) -> Self {
         let shared = &runtime.shared;
         let cuda = shared.backend_as::<CudaBackend>().and_then(|backend| backend.stream(raw));
         let device =
             Arc::new(DeviceStream { backend: shared.backend.clone(), raw, watched: false.into() });
         let mut state = shared.state();
-        if let Some(known) = Self::find(&state.streams, raw) {
+        if findable && let Some(known) = Self::find(&state.streams, raw) {
             drop(state);
             return known;
         }
-        let id = state.heap.timeline.add_stream();
+        let State { heap, failures, .. } = &mut *state;
+        failures.mark_followers(&heap.timeline);
+        let id = heap.timeline.add_stream();
         let inner = Arc::new(StreamInner {
             runtime: runtime.clone(),
             id,
@@ -110,7 +121,8 @@ impl Stream {
         });
         let count = state.streams.len().max(id.index() + 1);
         state.streams.resize_with(count, StreamSlot::default);
-        let slot = StreamSlot { device: Some(device), handle: Arc::downgrade(&inner), buffers: 0 };
+        let handle = if findable { Arc::downgrade(&inner) } else { Weak::new() };
+        let slot = StreamSlot { device: Some(device), handle, buffers: 0 };
         let replaced = std::mem::replace(&mut state.streams[id.index()], slot);
         drop(state);
         drop(replaced);
@@ -140,6 +152,14 @@ impl Stream {
 
     pub(crate) fn order_after(&self, stamp: Stamp) -> Result<()> {
         self.shared().order_after((self.inner.id, self.inner.raw), stamp)
+    }
+
+    /// Orders this stream after work whose results it may use.
+    pub(crate) fn depend_on(&self, work: Stamp) -> Result<()> {
+        self.order_after(work)?;
+        let state = &mut *self.shared().state();
+        state.failures.pass_on(&state.heap.timeline, work, self.inner.id);
+        Ok(())
     }
 
     /// The runtime that it belongs to.
@@ -214,7 +234,7 @@ impl Stream {
             // A graph cannot wait for work outside it, so that work must be over before it exists.
             Some(_) if stamp.stream != self.inner.id => fence.synchronize(),
             Some(_) => Ok(()),
-            None => self.order_after(stamp),
+            None => self.depend_on(stamp),
         }
     }
 

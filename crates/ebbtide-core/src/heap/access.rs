@@ -47,15 +47,28 @@ impl Heap {
         Ok(own)
     }
 
+    /// Whether an access in progress excludes this one. Borrows rule that out, except that a
+    /// launch takes none on its graph's blocks.
+    pub fn is_contended(&self, block: BlockId, kind: AccessKind) -> bool {
+        let record = &self.records[block.0 as usize];
+        !self.space[block.0].simple && record.graphs > 0 && record.uses.clashes_with(kind)
+    }
+
+    /// The last write to the block on each stream.
+    pub fn writes(&self, block: BlockId) -> impl Iterator<Item = Stamp> + '_ {
+        self.records[block.0 as usize].uses.writes()
+    }
+
     /// Starts an access that has no conflict left. Its pool can neither sleep nor be reset until
     /// [`Heap::end_access`].
     pub fn begin_access(&mut self, block: BlockId, stream: StreamId, kind: AccessKind) {
         let pool = self.pool_of(block.0);
         self.pools[pool].accesses += 1;
+        *self.timeline.open_accesses(stream) += 1;
         let record = &mut self.records[block.0 as usize];
+        *record.uses.in_progress(kind) += 1;
         if kind == AccessKind::Write {
             record.uses.supersede(stream);
-            record.produced = false;
         }
         record.uses.note(self.timeline.now(stream), kind, Span::Queued);
     }
@@ -65,7 +78,10 @@ impl Heap {
     pub fn end_access(&mut self, block: BlockId, stream: StreamId, kind: AccessKind, span: Span) {
         let pool = self.pool_of(block.0);
         self.pools[pool].accesses -= 1;
-        self.records[block.0 as usize].uses.note(self.timeline.now(stream), kind, span);
+        *self.timeline.open_accesses(stream) -= 1;
+        let uses = &mut self.records[block.0 as usize].uses;
+        *uses.in_progress(kind) -= 1;
+        uses.note(self.timeline.now(stream), kind, span);
     }
 
     /// Counts the block as in use on `stream` until it is dropped, and orders nothing.
@@ -77,16 +93,26 @@ impl Heap {
     }
 
     /// Names the collective that an access in progress is for.
-    pub fn note_collective(&mut self, block: BlockId, collective: CollectiveId, kind: AccessKind) {
-        let record = self.start_tracking(block.0, None);
-        record.collective = Some(collective);
-        record.produced = kind == AccessKind::Write;
+    pub fn note_collective(&mut self, block: BlockId, collective: CollectiveId) {
+        self.start_tracking(block.0, None).collective = Some(collective);
+    }
+
+    /// Says that a live block's contents come from this collective.
+    pub fn set_producer(&mut self, block: BlockId, collective: CollectiveId) {
+        self.start_tracking(block.0, None).producer = Some(collective);
+    }
+
+    /// Forgets where the contents came from, if a write of `bytes` replaces them all.
+    pub fn overwrite(&mut self, block: BlockId, bytes: u64) {
+        let record = &mut self.records[block.0 as usize];
+        record.producer.take_if(|_| bytes == record.requested);
     }
 
     /// The collective whose result the block holds.
     pub fn producer(&self, block: BlockId) -> Option<CollectiveId> {
         let record = &self.records[block.0 as usize];
-        record.collective.filter(|_| !self.space[block.0].simple && record.produced)
+        let node = &self.space[block.0];
+        record.producer.filter(|_| node.state == State::Live && !node.simple)
     }
 
     /// Whether the block lies in this pool.
@@ -118,7 +144,7 @@ impl Heap {
         }
         if node.simple && (user.is_none() || user != home) {
             node.simple = false;
-            (record.collective, record.produced) = (None, false);
+            (record.collective, record.producer) = (None, None);
             (record.graphs, record.dropped) = (0, false);
         }
         record
@@ -158,8 +184,11 @@ impl Heap {
         self.count_freed(id);
         if self.pools[pool].kind == PoolKind::Registered {
             // Placement must not depend on timing, so the next owner inherits the uses.
-            let debt = &mut self.pools[pool].debt;
-            self.records[id as usize].uses.stamps().for_each(|stamp| debt.advance(stamp));
+            let pool = &mut self.pools[pool];
+            for stamp in self.records[id as usize].uses.stamps() {
+                pool.debt.advance(stamp);
+                pool.bequests.push((self.space[id].range(), stamp));
+            }
             self.log_immediate_free(id);
             self.file_ready(id);
         } else if self.is_settled(id) {

@@ -85,8 +85,8 @@ struct Record {
     uses: Uses,
     /// The rest is valid only once the block is no longer simple.
     collective: Option<CollectiveId>,
-    /// The contents are that collective's result.
-    produced: bool,
+    /// The collective whose result the contents are, in whole or in part.
+    producer: Option<CollectiveId>,
     /// Graphs that refer to the block.
     graphs: u32,
     dropped: bool,
@@ -336,7 +336,7 @@ impl Heap {
             requested: 0,
             uses: Uses::default(),
             collective: None,
-            produced: false,
+            producer: None,
             graphs: 0,
             dropped: false,
         };

@@ -1,5 +1,7 @@
 //! Pools: their limits, and their reset, sleep and end.
 
+use std::ops::Range;
+
 use super::{BlockId, Heap, Lane, LaneState, PageHandle, Refusal};
 use crate::bins::Bins;
 use crate::clock::{Clock, Stamp, StreamId};
@@ -72,6 +74,8 @@ pub(super) struct Pool {
     pub closed: bool,
     /// Work that may still touch its free blocks.
     pub debt: Clock,
+    /// In a registered pool, the same work with the addresses that it touches.
+    pub bequests: Vec<(Range<u64>, Stamp)>,
     pub ready: u32,
     by_stream: Vec<Option<u32>>,
 }
@@ -174,6 +178,7 @@ impl Heap {
             phase: Phase::Awake,
             closed: false,
             debt: Clock::default(),
+            bequests: Vec::new(),
             ready,
             by_stream,
         };
@@ -257,7 +262,7 @@ impl Heap {
             let copy = self.space.detach(id);
             self.record_of(copy);
             self.records.swap(id as usize, copy as usize);
-            self.record_of(id).collective = None;
+
             self.free(BlockId(copy));
         }
         Ok(())

@@ -127,8 +127,17 @@ impl Heap {
         };
         let (block, address) = self.take(hole, request);
         self.start_tracking(block.0, None);
-        for stamp in self.pools[pool].debt.stamps().filter(|&stamp| !self.timeline.seen(stamp)) {
-            self.records[block.0 as usize].uses.note(stamp, AccessKind::Write, Span::Queued);
+        let end = address + request.bytes;
+        for (range, stamp) in std::mem::take(&mut self.pools[pool].bequests) {
+            if self.timeline.seen(stamp) {
+                continue;
+            }
+            if range.start < end && address < range.end {
+                self.records[block.0 as usize].uses.note(stamp, AccessKind::Write, Span::Queued);
+            }
+            let outside = [range.start..range.end.min(address), range.start.max(end)..range.end];
+            let left = outside.into_iter().filter(|part| !part.is_empty());
+            self.pools[pool].bequests.extend(left.map(|part| (part, stamp)));
         }
         Advice::Done(block, address)
     }

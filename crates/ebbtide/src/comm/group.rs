@@ -4,13 +4,15 @@ use std::fmt;
 
 use crate::backend::AccessKind::{Read, Write};
 use crate::backend::{Call, Operation};
-use crate::{Access, Element, Error, Readable, Reduce, Result, Stream, View, Writable};
+use crate::{
+    Access, Communicator, Element, Error, Readable, Reduce, Result, Stream, View, Writable,
+};
 
-/// Calls that are queued together. See [`Communicator::group`](crate::Communicator::group), whose
+/// Calls that are queued together. See [`Communicator::group`], whose
 /// methods of the same names these match.
 pub struct Group<'a> {
     pub(super) stream: &'a Stream,
-    pub(super) world: usize,
+    pub(super) comm: &'a Communicator,
     pub(super) calls: Vec<Call>,
     pub(super) accesses: Vec<Access<'a>>,
 }
@@ -19,6 +21,7 @@ impl<'a> Group<'a> {
     /// Adds an all-reduce in place.
     pub fn all_reduce(&mut self, data: &'a mut impl Writable, reduce: Reduce) -> Result<()> {
         let data = Readable::view(data);
+        data.check_producer()?;
         self.add(Operation::AllReduce(reduce), data.len(), None, Some(data))
     }
 
@@ -66,6 +69,9 @@ impl<'a> Group<'a> {
     pub fn broadcast(&mut self, data: &'a mut impl Writable, root: usize) -> Result<()> {
         self.check_rank("broadcast", root)?;
         let data = Readable::view(data);
+        if root == self.comm.rank() {
+            data.check_producer()?;
+        }
         self.add(Operation::Broadcast { root }, data.len(), None, Some(data))
     }
 
@@ -101,22 +107,26 @@ impl<'a> Group<'a> {
     }
 
     fn check_parts(&self, name: &str, whole: (&str, usize), part: (&str, usize)) -> Result<()> {
-        if part.1.checked_mul(self.world) == Some(whole.1) {
+        if part.1.checked_mul(self.comm.world()) == Some(whole.1) {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!(
             "{name}: the {} has {} elements, which is not {} ranks times the {}'s {}",
-            whole.0, whole.1, self.world, part.0, part.1
+            whole.0,
+            whole.1,
+            self.comm.world(),
+            part.0,
+            part.1
         )))
     }
 
     fn check_rank(&self, name: &str, rank: usize) -> Result<()> {
-        if rank < self.world {
+        if rank < self.comm.world() {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!(
             "{name}: there is no rank {rank} in a world of {}",
-            self.world
+            self.comm.world()
         )))
     }
 }

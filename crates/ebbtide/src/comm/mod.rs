@@ -11,6 +11,7 @@ mod watchdog;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use ebbtide_core::CollectiveId;
 pub(crate) use failures::Failures;
 pub use group::Group;
 pub use in_flight::{Finished, InFlight};
@@ -97,12 +98,12 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub fn check(&self) -> Result<()> {
-        self.health.check(u64::MAX)
+    pub fn check_open(&self) -> Result<()> {
+        self.health.check_open()
     }
 
     /// Gives a graph that was just launched the deadline of a collective.
-    pub fn watch_graph(&self, stream: &Stream) -> Result<()> {
+    pub fn watch_graph(&self, stream: &Stream) -> Result<CollectiveId> {
         self.health.watch("graph launch", stream.shared().fence_now(stream.inner.id)?)
     }
 }
@@ -186,14 +187,14 @@ impl Communicator {
 
     /// Fails if the communicator has.
     pub fn check(&self) -> Result<()> {
-        self.member.check()
+        self.member.health.check(u64::MAX)
     }
 
     /// Fails the communicator, from any thread and without blocking. Unfinished calls end with an
     /// error, and their buffers are reused only once their stream has drained.
     ///
     /// Reads on streams that followed those calls fail too, until the communicator is dropped or
-    /// a new one is joined.
+    /// a new one is joined. A buffer that they wrote cannot be read until all of it is written again.
     pub fn abort(&self) {
         self.member.health.fail(FailureCause::Aborted);
     }
@@ -242,7 +243,14 @@ impl Communicator {
         members.sort_by_key(|&rank| choice(rank).1);
 
         let (link, patience) = (&self.member.health.link, self.runtime().settings().join_deadline);
-        let split = || self.blocking_call("split", || link.split(&members, patience));
+        // A split that breaks off leaves this link unusable too.
+        let fail = |error| {
+            self.member.health.fail(match error {
+                Error::Timeout { after, .. } => FailureCause::Deadline(after),
+                other => FailureCause::Transport(other.to_string()),
+            })
+        };
+        let split = || self.blocking_call("split", || link.split(&members, patience).map_err(fail));
         let Some(rank) = members.iter().position(|&rank| rank == self.rank()) else {
             return split().map(|_| None);
         };

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ebbtide_core::{CollectiveId, Stamp};
 
 use super::{Communicator, Group, InFlight};
-use crate::backend::{Call, Operation};
+use crate::backend::{AccessKind, Call, Operation};
+use crate::runtime::State;
 use crate::{Error, FailureCause, Fence, Result, Stream, lock};
 
 /// A way of making calls: the application's, or ours under a name of their own.
@@ -36,15 +37,23 @@ impl<'a> Caller<'a> {
         let (comm, member) = (self.comm, &self.comm.member);
         comm.runtime().check_owns(caller.runtime(), "stream")?;
         let capture = caller.current_capture()?;
-        let captured = capture.inspect(|capture| capture.note_member(member)).is_some();
+        let captured = capture.is_some();
         let stream = if comm.inline || captured { caller } else { &member.stream };
         if !Arc::ptr_eq(&stream.inner, &caller.inner) {
             let so_far = caller.shared().state().heap.timeline.now(caller.inner.id);
-            stream.order_after(so_far)?;
+            stream.depend_on(so_far)?;
         }
-        let mut group =
-            Group { stream, world: comm.world(), calls: Vec::new(), accesses: Vec::new() };
+        let mut group = Group { comm, stream, calls: Vec::new(), accesses: Vec::new() };
         collect(&mut group)?;
+        if !std::ptr::eq(group.comm, comm) || !std::ptr::eq(group.stream, stream) {
+            return Err(Error::InvalidArgument("the group was swapped for another".into()));
+        }
+        if let Some(capture) = capture {
+            capture.note_member(member);
+            if has_point_to_point(&group.calls) {
+                capture.note_point_to_point();
+            }
+        }
         if self.own_name.is_none() && !captured && comm.runtime().settings().check_collectives {
             comm.check_agreement(&group.calls)?;
         }
@@ -75,9 +84,14 @@ impl<'a> Caller<'a> {
         let origin = shared.origin(site);
         let mut state = shared.state();
         for (block, kind) in accesses.iter().filter_map(|access| access.tracked()) {
-            state.heap.note_collective(block, id, kind);
+            let State { heap, failures, .. } = &mut *state;
+            heap.note_collective(block, id);
+            if kind == AccessKind::Write {
+                failures.note_result(heap, block, id);
+            }
         }
-        if !captured && calls.iter().any(|call| call.operation.is_point_to_point()) {
+        let point_to_point = !captured && has_point_to_point(&calls);
+        if point_to_point {
             state.heap.timeline.note_point_to_point(stream.inner.id);
         }
         for call in &calls {
@@ -96,6 +110,10 @@ impl<'a> Caller<'a> {
         drop(state);
 
         let submitted = health.link.submit(stream.raw(), &calls);
+        if point_to_point {
+            // Again, in case another thread has put a fence before the call.
+            shared.state().heap.timeline.note_point_to_point(stream.inner.id);
+        }
         // The buffers' last use must come before the fence, or a stream that waits for the fence
         // would not be known to follow them.
         drop(accesses);
@@ -113,6 +131,10 @@ impl<'a> Caller<'a> {
             }
         }
     }
+}
+
+fn has_point_to_point(calls: &[Call]) -> bool {
+    calls.iter().any(|call| call.operation.is_point_to_point())
 }
 
 fn name_of(calls: &[Call]) -> &'static str {

@@ -79,13 +79,15 @@ impl Health {
         lock(&self.watch).check(sequence)
     }
 
+    /// Fails unless the link can take more work.
+    pub fn check_open(&self) -> Result<()> {
+        lock(&self.watch).check_open()
+    }
+
     /// Starts the deadline of a call. One of our own shares the next call's number.
     pub fn begin_call(&self, operation: &'static str, numbered: bool) -> Result<CollectiveId> {
         let mut watch = lock(&self.watch);
-        watch.check(u64::MAX)?;
-        if watch.closing.is_some() || watch.closed.is_some() {
-            return Err(Error::Unavailable("the communicator has been shut down".into()));
-        }
+        watch.check_open()?;
         let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
         watch.last_sequence += u64::from(numbered);
         watch.calling = Some((id, Instant::now()));
@@ -105,12 +107,12 @@ impl Health {
     }
 
     /// Watches work that is on the device already and contains this link's calls.
-    pub fn watch(&self, operation: &'static str, work: Stamp) -> Result<()> {
+    pub fn watch(&self, operation: &'static str, work: Stamp) -> Result<CollectiveId> {
         let mut watch = lock(&self.watch);
         watch.last_sequence += 1;
         let id = CollectiveId::new(self.number, operation, watch.last_sequence);
         watch.queued.push_back((id, work, Instant::now()));
-        watch.check(u64::MAX).inspect_err(|_| self.spoil([work]))
+        watch.check_open().inspect_err(|_| self.spoil([work])).map(|()| id)
     }
 
     pub fn wake_after(&self, work: Stamp, waker: &Waker) {
@@ -135,7 +137,10 @@ impl Health {
             return error.clone();
         }
         let next = CollectiveId::new(self.number, "the next call", watch.last_sequence + 1);
-        let first = watch.oldest().map_or(next, |(id, _)| id);
+        // A launch on another thread can be queued ahead of an earlier call.
+        let unfinished =
+            watch.queued.iter().map(|call| call.0).chain(watch.calling.map(|call| call.0));
+        let first = unfinished.min_by_key(|id| id.sequence).unwrap_or(next);
         let CollectiveId { operation, sequence, .. } = first;
         let (rank, world) = (self.rank, self.world);
         let error = Error::Collective(Box::new(CollectiveError {
@@ -286,6 +291,14 @@ impl Health {
 }
 
 impl Watch {
+    fn check_open(&self) -> Result<()> {
+        self.check(u64::MAX)?;
+        if self.closing.is_some() || self.closed.is_some() {
+            return Err(Error::Unavailable("the communicator has been shut down".into()));
+        }
+        Ok(())
+    }
+
     fn check(&self, sequence: u64) -> Result<()> {
         match &self.failure {
             Some((first, error)) if *first <= sequence => Err(error.clone()),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, ThreadId};
 
 use ebbtide_core::{BlockId, Request, StreamId};
 
@@ -15,6 +16,8 @@ use crate::{Error, Result, Runtime, Stream, background, lock};
 pub(crate) struct Session {
     /// The driver's id, if the application began it.
     foreign: Option<u64>,
+    /// The only thread that may use the stream, if we began it.
+    thread: ThreadId,
     capture: Weak<Capture>,
 }
 
@@ -32,6 +35,7 @@ struct Held {
     made: BTreeSet<BlockId>,
     retained: BTreeMap<BlockId, AccessKind>,
     members: Vec<Arc<Member>>,
+    point_to_point: bool,
 }
 
 impl Capture {
@@ -76,6 +80,10 @@ impl Capture {
         Ok(())
     }
 
+    pub fn note_point_to_point(&self) {
+        lock(&self.held).point_to_point = true;
+    }
+
     pub fn note_member(&self, member: &Arc<Member>) {
         let members = &mut lock(&self.held).members;
         if !members.iter().any(|known| Arc::ptr_eq(known, member)) {
@@ -90,6 +98,10 @@ impl Drop for Capture {
         let heap = &mut self.runtime().shared.state().heap;
         retained.into_keys().for_each(|block| heap.unretain(block));
     }
+}
+
+pub(crate) fn captured_elsewhere() -> Error {
+    Error::Capture("another thread is capturing this stream".into())
 }
 
 /// Keeps a capture for as long as the application's graph exists. The driver drops it in a
@@ -126,8 +138,9 @@ impl Drop for Capturing<'_> {
             shared.backend.destroy_graph(unwanted);
         }
         shared.state().heap.timeline.set_capturing(inner.id, false);
-        *lock(&inner.capture) = None;
+        let mut session = lock(&inner.capture);
         inner.may_capture.store(inner.device.is_watched(), Relaxed);
+        *session = None;
         self.pool.inner.capturing.store(false, Release);
     }
 }
@@ -137,7 +150,8 @@ impl Stream {
     ///
     /// Its allocations come from `pool`, and its collectives run on this stream. Work on other
     /// streams is not captured, and they cannot wait for this one meanwhile. Copies to and from
-    /// the host are errors. If `record` fails, the stream is as it was.
+    /// the host are errors, as is any use of this stream by another thread. If `record` fails, the
+    /// stream is as it was.
     pub fn capture<R, E: From<Error>>(
         &self,
         pool: &GraphPool,
@@ -148,11 +162,12 @@ impl Stream {
             Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
         let mut capturing = self.begin_capture(&capture)?;
         let result = record()?;
-        let Held { retained, members, .. } = &*lock(&capture.held);
+        let Held { retained, members, point_to_point, .. } = &*lock(&capture.held);
         let graph = Graph {
             raw: capturing.end()?,
             blocks: retained.iter().map(|(&block, &kind)| (block, kind)).collect(),
             members: members.clone(),
+            point_to_point: *point_to_point,
             capture: capture.clone(),
         };
         Ok((graph, result))
@@ -169,11 +184,24 @@ impl Stream {
         if taken || pool.inner.capturing.swap(true, Acquire) {
             return Err(Error::Capture("the stream or the pool is in another capture".into()));
         }
-        *session = Some(Session { foreign: None, capture: Arc::downgrade(capture) });
+        *session = Some(Session {
+            foreign: None,
+            thread: thread::current().id(),
+            capture: Arc::downgrade(capture),
+        });
         drop(session);
         let mut capturing = Capturing { stream: self, pool, begun: false };
         self.inner.may_capture.store(true, Relaxed);
-        shared.state().heap.timeline.set_capturing(self.inner.id, true);
+        {
+            let timeline = &mut shared.state().heap.timeline;
+            // Its work would be captured with nothing to keep its buffer alive.
+            if timeline.has_open_access(self.inner.id) {
+                return Err(Error::Capture(
+                    "an access on this stream began before the capture and is still held".into(),
+                ));
+            }
+            timeline.set_capturing(self.inner.id, true);
+        }
         shared.backend.begin_capture(self.raw())?;
         capturing.begun = true;
         Ok(capturing)
@@ -192,13 +220,20 @@ impl Stream {
     fn join_capture(&self, id: u64) -> Result<Option<Arc<Capture>>> {
         let mut session = lock(&self.inner.capture);
         if let Some(session) = session.as_ref().filter(|known| known.foreign.unwrap_or(id) == id) {
+            if session.foreign.is_none() && session.thread != thread::current().id() {
+                return Err(captured_elsewhere());
+            }
             return Ok(session.capture.upgrade());
         }
         let pool = self.runtime().graph_pool();
         let capture =
             Arc::new(Capture { pool, foreign: Some(self.inner.id), held: Mutex::default() });
         self.shared().backend.tie_to_capture(self.raw(), Box::new(Token(Some(capture.clone()))))?;
-        *session = Some(Session { foreign: Some(id), capture: Arc::downgrade(&capture) });
+        *session = Some(Session {
+            foreign: Some(id),
+            thread: thread::current().id(),
+            capture: Arc::downgrade(&capture),
+        });
         Ok(Some(capture))
     }
 

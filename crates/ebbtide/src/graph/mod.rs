@@ -11,8 +11,8 @@ use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-pub(crate) use capture::{Capture, Session};
-use ebbtide_core::{BlockId, PoolKind, PoolSpec, Span};
+pub(crate) use capture::{Capture, Session, captured_elsewhere};
+use ebbtide_core::{BlockId, Heap, PoolKind, PoolSpec, Span};
 
 use crate::backend::{AccessKind, RawGraph};
 use crate::comm::Member;
@@ -90,6 +90,7 @@ pub struct Graph {
     raw: RawGraph,
     blocks: Vec<(BlockId, AccessKind)>,
     members: Vec<Arc<Member>>,
+    point_to_point: bool,
     capture: Arc<Capture>,
 }
 
@@ -101,7 +102,7 @@ impl Graph {
         let (shared, id) = (stream.shared(), pool.open.id);
         pool.open.runtime.check_owns(stream.runtime(), "stream")?;
         stream.refuse_in_capture("launching a graph")?;
-        self.members.iter().try_for_each(|member| member.check())?;
+        self.members.iter().try_for_each(|member| member.check_open())?;
 
         let mut escaped = lock(&pool.escaped);
         let mut blocks = self.blocks.clone();
@@ -111,12 +112,23 @@ impl Graph {
             escaped.iter().for_each(|&block| heap.retain(block));
             blocks.extend(escaped.iter().map(|&block| (block, AccessKind::Write)));
         }
-        let outcome = self.launch_tracked(stream, &blocks);
+        let outcome =
+            self.launch_tracked(stream, &blocks).and_then(|()| self.watch(stream, &blocks));
         let mut state = shared.state();
         escaped.iter().for_each(|&block| state.heap.unretain(block));
-        drop((state, escaped));
-        outcome?;
-        self.members.iter().try_for_each(|member| member.watch_graph(stream))
+        outcome
+    }
+
+    /// Gives the launch its communicators' deadline, and marks what it writes as their result.
+    fn watch(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
+        for member in &self.members {
+            let launch = member.watch_graph(stream)?;
+            let state = &mut *stream.shared().state();
+            for &(block, _) in blocks.iter().filter(|(_, kind)| *kind == AccessKind::Write) {
+                state.failures.note_result(&mut state.heap, block, launch);
+            }
+        }
+        Ok(())
     }
 
     fn launch_tracked(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
@@ -126,11 +138,18 @@ impl Graph {
             let Some(stamp) = shared.state().heap.debt_before(pool, on) else { break };
             stream.order_after(stamp)?;
         }
-        stream.begin_accesses(blocks)?;
+        let note_transfers = |heap: &mut Heap| {
+            if self.point_to_point {
+                heap.timeline.note_point_to_point(on);
+            }
+        };
+        note_transfers(&mut stream.begin_accesses(blocks)?.heap);
         let outcome = shared.backend.launch(self.raw, stream.raw());
         let heap = &mut shared.state().heap;
         blocks.iter().for_each(|&(block, kind)| heap.end_access(block, on, kind, Span::Queued));
         heap.add_debt(pool, heap.timeline.now(on));
+        // Again, in case another thread has put a fence before the launch.
+        note_transfers(heap);
         outcome
     }
 }

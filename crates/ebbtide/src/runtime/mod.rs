@@ -5,6 +5,8 @@
 
 mod allocate;
 mod builder;
+#[cfg(test)]
+mod model_check;
 mod order;
 mod reclaim;
 mod state_lock;
@@ -20,9 +22,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 
 pub use builder::Builder;
-use ebbtide_core::{Heap, Origin, PageHandle, PoolId, Rounding};
+use ebbtide_core::{BlockId, Heap, Origin, PageHandle, PoolId, Rounding};
 pub(crate) use order::StreamSlot;
-use state_lock::{StateGuard, StateLock};
+pub(crate) use state_lock::StateGuard;
+use state_lock::StateLock;
 
 use crate::account::Ledger;
 use crate::backend::{Backend, Opaque};
@@ -70,6 +73,8 @@ pub(crate) struct State {
     /// By stream index.
     pub streams: Vec<StreamSlot>,
     pub failures: Failures,
+    /// Streams on which a buffer has a use that is still open, and which must not end before it.
+    pub borrowers: HashMap<BlockId, Vec<Stream>>,
     /// Each must be dropped before its pool's page is unmapped.
     pub registrations: HashMap<PoolId, Vec<Opaque>>,
     /// Unmapped pages that the driver would not take back, to be offered again.
@@ -110,6 +115,7 @@ impl State {
             heap,
             streams: Vec::new(),
             failures: Failures::default(),
+            borrowers: HashMap::new(),
             registrations: HashMap::new(),
             orphans: Vec::new(),
         }

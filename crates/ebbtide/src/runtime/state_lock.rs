@@ -4,11 +4,32 @@
 //! atomic exchange to unlock, which is a fifth of an allocation's cost, and under contention its
 //! hand-overs cost more than the work. This one unlocks with a plain store, and waiters back off.
 
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-pub(crate) type StateGuard<'a, T> = SpinMutexGuard<'a, T>;
+pub(crate) struct StateGuard<'a, T> {
+    guard: SpinMutexGuard<'a, T>,
+    #[cfg(test)]
+    _after_release: super::model_check::Switch,
+}
+
+impl<T> Deref for StateGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for StateGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
 
 /// Rounds of waiting, each twice as long as the last, before the thread gives up its core.
 const SPINS: u32 = 8;
@@ -24,11 +45,17 @@ impl<T> StateLock<T> {
 
     #[inline]
     pub fn lock(&self) -> StateGuard<'_, T> {
-        self.0.try_lock().unwrap_or_else(|| self.wait())
+        #[cfg(test)]
+        drop(super::model_check::Switch);
+        StateGuard {
+            guard: self.0.try_lock().unwrap_or_else(|| self.wait()),
+            #[cfg(test)]
+            _after_release: super::model_check::Switch,
+        }
     }
 
     #[cold]
-    fn wait(&self) -> StateGuard<'_, T> {
+    fn wait(&self) -> SpinMutexGuard<'_, T> {
         let mut round = 0;
         loop {
             match round {

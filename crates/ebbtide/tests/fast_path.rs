@@ -1,0 +1,53 @@
+//! A warm allocation or drop touches neither the backend nor the host's heap.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use ebbtide::Runtime;
+use ebbtide::sim::Sim;
+
+thread_local! {
+    static HEAP_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_warm_pass_makes_no_backend_call_and_no_heap_call() {
+    let sim = Sim::default();
+    let runtime = Runtime::builder().sim(sim.clone()).open().unwrap();
+    let stream = runtime.stream().unwrap();
+    runtime.reserve(1 << 30).unwrap();
+    let pass = || {
+        let before = HEAP_CALLS.get();
+        let mut live = [const { None }; 61];
+        for step in 0..5_000_usize {
+            live[step * step % 61] = Some(stream.alloc::<u8>(1 << (step % 23)).unwrap());
+        }
+        drop(live);
+        HEAP_CALLS.get() - before
+    };
+    assert!(pass() > 0, "the first pass grows the allocator's tables");
+    pass();
+    let calls = sim.calls().total();
+    assert_eq!(pass(), 0);
+    assert_eq!(sim.calls().total(), calls);
+}

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use ebbtide::{AccountBasis, Graph, HistoryOptions, Reduce, Runtime};
+use ebbtide::{AccountBasis, BackendKind, Graph, HistoryOptions, Reduce, Runtime, Snapshot};
 use ebbtide_launch::Rank;
 
 use crate::check::Check;
@@ -35,7 +35,9 @@ impl<'a, T: Float> Bench<'a, T> {
         let stream = runtime.stream()?;
         stream.set_name("compute");
         let kernels = Kernels::load(stream, &comparison.model)?;
-        rank.communicator().warm_up()?;
+        if runtime.device().backend == BackendKind::Cuda {
+            rank.communicator().warm_up()?;
+        }
         let shard = comparison.shard(rank.index(), rank.world());
         let shapes =
             BTreeSet::from_iter(comparison.tokens.iter().copied()).into_iter().rev().collect();
@@ -132,7 +134,7 @@ impl<'a, T: Float> Bench<'a, T> {
     /// One layer at each shape makes the GEMM plans and NCCL's connections, which a timed step
     /// should not pay for and a capture cannot. The host backend has neither.
     fn warm_up(&self, mode: Mode, network: &mut Network<'_, T>) -> Result<()> {
-        if self.runtime.device().backend == ebbtide::BackendKind::Host {
+        if self.runtime.device().backend == BackendKind::Host {
             return Ok(());
         }
         network.load_input(self.comparison.most_tokens())?;
@@ -167,7 +169,7 @@ struct Memory {
     live: u64,
     reserved: u64,
     process: Option<u64>,
-    snapshot: Option<ebbtide::Snapshot>,
+    snapshot: Option<Snapshot>,
 }
 
 /// A mode's state over its steps.

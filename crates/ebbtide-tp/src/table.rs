@@ -5,7 +5,7 @@ use std::fmt;
 use ebbtide_trace::report::{ComparedMode, Comparison as Page};
 use ebbtide_trace::{Bytes, Count, Recording};
 
-use crate::{ModeReport, Report};
+use crate::{Mode, ModeReport, Report};
 
 const BAR_CELLS: u64 = 24;
 pub(crate) const SHARED_GPU: &str = "The ranks shared a GPU and talked over loopback: results and \
@@ -26,7 +26,7 @@ impl Report {
             failure: mode.out_of_memory.then(|| "out of memory".into()),
             // The driver's pool is outside the history.
             timeline: (mode.snapshot.iter())
-                .filter(|_| mode.name != crate::Mode::DriverPool.name())
+                .filter(|_| mode.name != Mode::DriverPool.name())
                 .flat_map(|snapshot| Recording::from(snapshot).timeline())
                 .collect(),
         };
@@ -72,7 +72,16 @@ impl Report {
 
     fn notes(&self) -> impl Iterator<Item = &'static str> {
         let is_cuda = self.backend == "cuda";
+        let peak = |wanted: Mode| {
+            let mode = self.modes.iter().find(|mode| mode.name == wanted.name());
+            mode.map(ModeReport::peak_bytes_above_resident)
+        };
+        let piles_up = peak(Mode::Detached).zip(peak(Mode::Inplace)).is_some_and(|(a, b)| a > b);
         let notes = [
+            (
+                piles_up,
+                "detached: buffers this small may pile up, but only to the pending_budget setting.",
+            ),
             (self.shared_gpu, SHARED_GPU),
             (self.ranks == 1, "With one rank an in-place all-reduce does no work."),
             (

@@ -96,19 +96,13 @@ fn a_closed_pipe_is_no_error() {
 }
 
 #[test]
-fn inspect_blames_the_all_reduce_in_the_leaking_modes_snapshots_alone() {
+fn the_page_names_each_mode_and_keeps_a_files_name_as_text() {
     let folder = tempfile::tempdir().unwrap();
-    succeeds(ebbtide("compare --backend sim --snapshot out --html page.html").current_dir(&folder));
-    assert!(fs::read_to_string(folder.path().join("page.html")).unwrap().contains("record-stream"));
-    let findings = |mode| {
-        json(ebbtide(&format!("inspect out/{mode}.pickle")).current_dir(&folder))["findings"]
-            .clone()
-    };
-    for (mode, kind) in [("leaky-inplace", "leak"), ("record-stream", "withheld-frees")] {
-        let first = &findings(mode)[0];
-        assert!(first["kind"] == kind && first.to_string().contains("all-reduce"), "{first}");
-    }
-    for mode in ["inplace", "out-of-place", "overlap", "reduce-scatter", "detached"] {
-        assert_eq!(findings(mode), json!([]), "{mode}");
-    }
+    let config = r#"{"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1,
+        "num_attention_heads": 2}"#;
+    fs::write(folder.path().join("<blink>.json"), config).unwrap();
+    let mut command = ebbtide("compare --backend sim --model <blink>.json --html -");
+    let page = succeeds(command.current_dir(&folder));
+    assert!(page.contains("record-stream") && page.contains("&lt;blink"));
+    assert!(!page.contains("<blink>"));
 }

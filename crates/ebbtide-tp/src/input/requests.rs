@@ -117,9 +117,15 @@ impl Layout {
         }
     }
 
-    /// Takes `4808`, `4808.0` and `4 808`. `4,808` is taken only where commas cannot be decimal
+    /// Takes `4808`, `4808.0`, `4.808E+03` and `4 808`. `4,808` is taken only where commas cannot be decimal
     /// marks, and `4.808` never.
     fn count(&self, cell: &str) -> Option<usize> {
+        if let Some((mantissa, _)) = cell.split_once(['e', 'E']) {
+            // A spreadsheet that shows fewer digits than the number has may have rounded it.
+            let number = cell.parse::<f64>().ok().filter(|number| number.fract() == 0.0)?;
+            let shown = mantissa.bytes().filter(u8::is_ascii_digit).count();
+            return number.to_string().parse().ok().filter(|_| shown >= number.to_string().len());
+        }
         let whole = match cell.rsplit_once(['.', ',']) {
             Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|b| b == b'0') => whole,
             _ => cell,
@@ -144,7 +150,7 @@ mod tests {
             "Prompt tokens\n\n\"input_length\"\tnote\n 4 808 \t\"a\nb\"\n31\n",
             "sep=|\nid|prompt_len|\n1|4808|\nid|prompt_len|\n# a note\n2|31.00|\nTotal|4839|\n",
             "Monday's requests,,\nid,prompt_tokens\n1,\"4,808\"\n2,31\n",
-            "4808\n31\n",
+            "4808\n3.1E+01\n",
         ] {
             assert_eq!(parse(text), Ok(vec![4808, 31]), "{text}");
         }
@@ -160,6 +166,7 @@ mod tests {
             ("id,prompt_tokens\n1,4,808\n", "line 2: 3 fields"),
             ("id,prompt_tokens\n1,\n", "line 2: the prompt length \"\""),
             ("prompt_tokens\n5\n-5\n", "line 3"),
+            ("prompt_tokens\n4.81E+03\n", "line 2"),
             ("prompt_tokens\n0\n", "zero tokens"),
         ] {
             let error = parse(text).unwrap_err();

@@ -79,15 +79,15 @@ impl Device {
     fn verify<T: Float>(self, values: &[T], expected: &[f32], tolerance: f32) -> [u64; 2] {
         let tally_row = |(row, values): (usize, &[T])| {
             let expected = &expected[row % INPUT_PERIOD * self.hidden..];
-            let (mut wrong, mut checksum) = (0, 0u64);
+            let (mut right, mut checksum) = (0, 0u64);
             for (column, (value, expected)) in values.iter().zip(expected).enumerate() {
                 let value = value.widen();
                 let is_close = (value - expected).abs() <= tolerance * expected.abs().max(1.0);
                 let place = mix((row * self.hidden + column) as u32);
-                wrong += u64::from(!is_close);
+                right += u64::from(is_close);
                 checksum += u64::from(mix(place ^ value.to_bits()));
             }
-            [wrong, checksum]
+            [right, checksum]
         };
         let rows = values.par_chunks(self.hidden).enumerate().with_min_len(TASK_ROWS);
         rows.map(tally_row).reduce(|| [0; 2], |a, b| [a[0] + b[0], a[1].wrapping_add(b[1])])

@@ -145,17 +145,17 @@ extern "C" __global__ void __launch_bounds__(NORM_THREADS)
 extern "C" __global__ void verify(const Element* values, const float* expected, u64* tally,
                                   float tolerance) {
   expected += blockIdx.x % INPUT_PERIOD * HIDDEN;
-  u64 wrong = 0, checksum = 0;
+  u64 right = 0, checksum = 0;
   for (u32 column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
     const u64 index = (u64)blockIdx.x * HIDDEN + column;
-    const float value = widen(values[index]), right = expected[column];
-    wrong += !(fabsf(value - right) <= tolerance * fmaxf(fabsf(right), 1.0f));
+    const float value = widen(values[index]), wanted = expected[column];
+    right += fabsf(value - wanted) <= tolerance * fmaxf(fabsf(wanted), 1.0f);
     checksum += mix(mix((u32)index) ^ __float_as_uint(value));
   }
-  wrong = warp_sum(wrong);
+  right = warp_sum(right);
   checksum = warp_sum(checksum);
   if (threadIdx.x % 32 == 0) {
-    if (wrong != 0) atomicAdd(tally, wrong);
+    atomicAdd(tally, right);
     atomicAdd(tally + 1, checksum);
   }
 }

@@ -53,7 +53,7 @@ pub(crate) enum Kernel {
         out: u64,
         rows: usize,
     },
-    /// Adds to two `u64`s at `tally`: the elements that differ from the repeating f32 rows at
+    /// Adds to two `u64`s at `tally`: the elements that match the repeating f32 rows at
     /// `expected`, and a checksum of all the bits.
     Verify {
         values: u64,

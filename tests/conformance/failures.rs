@@ -21,6 +21,8 @@ suite!(Plan::ranks(2), [host, cuda]: the_checking_mode_names_the_first_call_that
 suite!(Plan::ranks(2), [sim, host]: local_sizes_and_ranks_are_always_checked);
 suite!(Plan::ranks(2), [host]: different_sizes_on_the_host_are_an_error_without_the_checking_mode);
 
+suite!(Plan::ranks(1), [host]: a_read_that_is_already_waiting_fails_with_its_collective);
+
 #[track_caller]
 fn failure<T: Debug>(result: Result<T>) -> CollectiveError {
     match result {
@@ -123,6 +125,23 @@ fn an_aborted_result_is_an_error_and_its_buffer_waits_for_the_stream(t: &Bench) 
     drop(waited);
     t.barrier();
     drain(&a)
+}
+
+/// Dropping the communicator clears the stream's failure, so only the buffer can still tell.
+fn a_read_that_is_already_waiting_fails_with_its_collective(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let comm = t.join(&runtime)?;
+    let gate = comm.stream().hold()?;
+    let y = comm.all_reduce(&a, a.alloc::<u32>(1024)?, Sum)?.wait(&a)?;
+    let fences = runtime.stats().fences;
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| a.read(&y));
+        eventually("the read is waiting", || Ok(runtime.stats().fences > fences))?;
+        comm.abort();
+        drop((comm, gate));
+        assert_eq!(failure(reader.join().unwrap()).cause, FailureCause::Aborted);
+        Ok(())
+    })
 }
 
 fn a_rank_can_trim_at_its_limit_while_its_peer_waits_for_it(t: &Bench) -> Result<()> {

@@ -5,6 +5,7 @@
 //! heap's own check then judge each schedule.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use shuttle::thread;
@@ -135,5 +136,55 @@ fn a_pool_can_be_reset_and_dropped_while_it_is_used_and_borrowed_from() {
             Box::new(move || allowed(pool.reset())),
             Box::new(move || (0..2).for_each(|_| drop(written(&borrower, 1)))),
         ]
+    });
+}
+
+#[test]
+fn a_fence_claims_no_wait_that_was_queued_after_it() {
+    check("1GiB", |runtime| {
+        let [home, middle, last] = [(); 3].map(|()| runtime.stream().unwrap());
+        let (mut buffer, waiter) = (written(&home, 1).unwrap(), middle.clone());
+        let fence = home.fence().unwrap();
+        vec![
+            Box::new(move || {
+                last.wait_for(&middle).unwrap();
+                last.fill(&mut buffer, 2).unwrap();
+            }),
+            Box::new(move || waiter.wait(&fence).unwrap()),
+        ]
+    });
+}
+
+#[test]
+fn a_wait_never_lands_on_an_event_that_was_recorded_again() {
+    check("1GiB", |runtime| {
+        let [home, waiter, held] = [(); 3].map(|()| runtime.stream().unwrap());
+        let (gate, fence) = (Arc::new(held.hold().unwrap()), home.fence().unwrap());
+        let (same_gate, same_fence) = (gate.clone(), fence.clone());
+        vec![
+            Box::new(move || {
+                waiter.wait(&fence).unwrap();
+                waiter.synchronize().unwrap();
+                drop(gate);
+            }),
+            Box::new(move || {
+                same_fence.synchronize().unwrap();
+                held.fence().unwrap();
+                drop(same_gate);
+            }),
+        ]
+    });
+}
+
+#[test]
+fn growths_at_once_stay_under_the_limit_together() {
+    check("8MiB", |runtime| {
+        let grow = |stream: Stream| -> Task {
+            Box::new(move || {
+                let _buffer = written(&stream, 3);
+                assert!(stream.runtime().stats().peak_reserved_bytes <= 4 * PAGE as u64);
+            })
+        };
+        vec![grow(runtime.stream().unwrap()), grow(runtime.stream().unwrap())]
     });
 }

@@ -95,15 +95,14 @@ class Network:
         torch.cuda.synchronize()
 
     def run(self, reduce: Reduce, norm: AddNorm, sublayers: int | None = None) -> None:
-        normed = self.input
+        # One name for every tensor frees each early, which keeps PyTorch's peak at its lowest.
+        x = self.input
         for weight, gain in zip(self.weights[:sublayers], self.gains, strict=False):
             if self.inner < HIDDEN:
-                normed = normed.narrow(1, self.first_column, self.inner)
-            partial = torch.mm(normed, weight)
-            # Freeing each tensor as early as possible keeps PyTorch's peak at its lowest.
-            del normed
-            normed = norm(self.residual, reduce(partial), gain)
-            del partial
+                x = x.narrow(1, self.first_column, self.inner)
+            x = torch.mm(x, weight)
+            x = reduce(x)
+            x = norm(self.residual, x, gain)
 
     def median_ms(self, step: Callable[[], None], steps: int) -> float:
         times = []

@@ -5,7 +5,6 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::c_void;
-use std::ptr;
 
 use ebbtide::cuda::{Library, load};
 use ebbtide::cudarc::cublaslt::result::{self as lt, CublasError};
@@ -15,7 +14,7 @@ use ebbtide::cudarc::cublaslt::sys::{
 };
 use ebbtide::{DType, Stream};
 
-use super::{Gemm, WORKSPACE_BYTES};
+use super::{Gemm, WORKSPACE_BYTES, pointer};
 use crate::Result;
 use crate::error::During;
 
@@ -159,8 +158,4 @@ impl Blas {
         };
         Ok(Plan { description, layouts, algorithm: found.algo })
     }
-}
-
-fn pointer<T>(value: &T) -> *const c_void {
-    ptr::from_ref(value).cast()
 }

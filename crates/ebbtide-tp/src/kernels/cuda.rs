@@ -1,24 +1,24 @@
 //! Compiles and launches `kernels.cu`.
 
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use ebbtide::cuda::{Library, load};
-use ebbtide::cudarc::driver::{
-    CudaFunction, CudaStream, DeviceRepr, LaunchArgs, LaunchConfig, PushKernelArg,
-};
+use ebbtide::cudarc::driver::{CudaFunction, CudaStream, sys};
 use ebbtide::cudarc::nvrtc::{CompileOptions, Ptx, compile_ptx_with_opts};
 use ebbtide::{DType, Stream};
 
-use super::Kernel;
 use super::blas::Blas;
+use super::{Kernel, pointer};
 use crate::error::During;
-use crate::values::{INPUT_PERIOD, Matrix};
+use crate::values::INPUT_PERIOD;
 use crate::{Model, Result};
 
 const THREADS: u32 = 256;
 
-// SAFETY: it is `repr(C)` plain data, and the kernel declares the same fields.
-unsafe impl DeviceRepr for Matrix {}
+/// From this generation on, a kernel can start before the last has ended, and wait for it itself.
+const HOPPER: i32 = 9;
 
 pub(super) struct Device {
     stream: Arc<CudaStream>,
@@ -28,6 +28,7 @@ pub(super) struct Device {
     add_norm: CudaFunction,
     verify: CudaFunction,
     norm_threads: u32,
+    norm_starts_early: bool,
     epsilon: f32,
 }
 
@@ -46,43 +47,80 @@ impl Device {
         let [fill, swiglu, add_norm, verify] = functions.during("loading the kernels")?;
         let blas = Blas::new(stream, dtype)?;
         let (stream, epsilon) = (Arc::clone(stream.cuda_stream()?), model.norm_epsilon);
-        Ok(Self { stream, blas, fill, swiglu, add_norm, verify, norm_threads, epsilon })
+        let norm_starts_early = major >= HOPPER;
+        Ok(Self {
+            stream,
+            blas,
+            fill,
+            swiglu,
+            add_norm,
+            verify,
+            norm_threads,
+            norm_starts_early,
+            epsilon,
+        })
     }
 
     /// # Safety
     /// As for [`super::Kernels::launch`].
     pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
-        let with = |function| self.stream.launch_builder(function);
-        let run = |arguments: &mut LaunchArgs<'_>, rows: usize, threads: u32| {
-            let grid_dim = (rows as u32, 1, 1);
-            let config = LaunchConfig { grid_dim, block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
+        let config = |rows: usize, threads: u32| sys::CUlaunchConfig {
+            gridDimX: rows as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: self.stream.cu_stream(),
+            attrs: ptr::null_mut(),
+            numAttrs: 0,
+        };
+        let run = |function: &CudaFunction, config, arguments: &[*const c_void]| {
+            self.stream.context().bind_to_thread().during("binding the context")?;
+            let (function, arguments) =
+                (function.cu_function(), arguments.as_ptr().cast_mut().cast());
             // SAFETY: the arguments below match `kernels.cu`, and the caller vouches for them.
-            unsafe { arguments.launch(config) }.map(drop).during("launching a kernel")
+            let code =
+                unsafe { sys::cuLaunchKernelEx(&config, function, arguments, ptr::null_mut()) };
+            code.result().during("launching a kernel")
         };
         match kernel {
             // SAFETY: the caller vouches for the operands.
             Kernel::Gemm(call) => unsafe { self.blas.multiply(call) },
-            Kernel::Fill { out, matrix } => {
-                run(with(&self.fill).arg(&out).arg(&matrix), matrix.rows as usize, THREADS)
-            }
+            Kernel::Fill { out, matrix } => run(
+                &self.fill,
+                config(matrix.rows as usize, THREADS),
+                &[pointer(&out), pointer(&matrix)],
+            ),
             Kernel::SwiGlu { input, out, rows, width } => {
-                run(with(&self.swiglu).arg(&input).arg(&out).arg(&(width as u32)), rows, THREADS)
+                let width = width as u32;
+                run(
+                    &self.swiglu,
+                    config(rows, THREADS),
+                    &[pointer(&input), pointer(&out), pointer(&width)],
+                )
             }
-            Kernel::AddNorm { term, residual, gain, out, rows } => run(
-                with(&self.add_norm)
-                    .arg(&term)
-                    .arg(&residual)
-                    .arg(&gain)
-                    .arg(&out)
-                    .arg(&self.epsilon),
-                rows,
-                self.norm_threads,
-            ),
-            Kernel::Verify { values, expected, tally, rows, tolerance } => run(
-                with(&self.verify).arg(&values).arg(&expected).arg(&tally).arg(&tolerance),
-                rows,
-                THREADS,
-            ),
+            Kernel::AddNorm { term, residual, gain, out, rows } => {
+                let mut early_start = sys::CUlaunchAttribute {
+                    id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                    pad: [0; 4],
+                    value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+                };
+                let mut config = config(rows, self.norm_threads);
+                (config.attrs, config.numAttrs) =
+                    (&raw mut early_start, self.norm_starts_early.into());
+                let [term, residual, gain, out] = [&term, &residual, &gain, &out].map(pointer);
+                run(&self.add_norm, config, &[term, residual, gain, out, pointer(&self.epsilon)])
+            }
+            Kernel::Verify { values, expected, tally, rows, tolerance } => {
+                let [values, expected, tally] = [&values, &expected, &tally].map(pointer);
+                run(
+                    &self.verify,
+                    config(rows, THREADS),
+                    &[values, expected, tally, pointer(&tolerance)],
+                )
+            }
         }
     }
 }
@@ -94,7 +132,11 @@ fn compile(dtype: DType, hidden: usize, generation: i32) -> Result<(Ptx, u32)> {
     let norm_threads = (hidden / lanes).next_multiple_of(32).min(1024);
     let options = CompileOptions {
         // The driver finishes the compilation for whichever GPU it has.
-        arch: (generation >= 8).then_some("compute_80"),
+        arch: match generation {
+            HOPPER.. => Some("compute_90"),
+            8 => Some("compute_80"),
+            _ => None,
+        },
         options: vec![
             format!("-DELEMENT_{}", dtype.name()),
             format!("-DHIDDEN={hidden}"),

@@ -109,6 +109,14 @@ extern "C" __global__ void __launch_bounds__(NORM_THREADS)
 #define EACH_VECTOR \
   _Pragma("unroll") for (int r = 0, i = threadIdx.x; r < ROUNDS; r++, i += NORM_THREADS) if (i < VECTORS)
 
+#if __CUDA_ARCH__ >= 900
+  // Launched while the kernel before it still runs, so it may only prefetch until that has ended.
+  // That closes the gaps between kernels, which matter in a decode step.
+  EACH_VECTOR asm volatile("prefetch.global.L2 [%0];" ::"l"(gain + i));
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+
   // All loads go out before the first store, which the compiler could not move them past.
   EACH_VECTOR {
     sums[r] = residual[row + i];

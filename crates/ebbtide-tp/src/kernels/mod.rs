@@ -116,3 +116,7 @@ impl<T: Float> Kernels<T> {
         }
     }
 }
+
+fn pointer<T>(value: &T) -> *const std::ffi::c_void {
+    std::ptr::from_ref(value).cast()
+}

@@ -48,12 +48,17 @@ pub(super) fn row<T: Number>(
     };
     let (out_of_place, in_place) = (measure(false)?, measure(true)?);
 
-    let mut raw_nccl = None;
+    let (mut raw_nccl, mut raw_nccl_with_events) = (None, None);
     if runtime.device().backend == BackendKind::Cuda {
         stream.fill(&mut input, T::from_f64(0.0))?;
         // SAFETY: `time` makes no other use of either, and waits for the calls before it returns.
         let call = unsafe { raw::all_reduce(&comm, stream, &input, op) }?;
         raw_nccl = Some(time(benchmark, rank, bytes, call)?);
+        let own = if benchmark.same_stream { stream.clone() } else { runtime.stream()? };
+        // SAFETY: as above.
+        let call = unsafe { raw::all_reduce(&comm, &own, &input, op) }?;
+        let call = raw::with_events(stream, &own, call)?;
+        raw_nccl_with_events = Some(time(benchmark, rank, bytes, call)?);
     }
     let peaks = rank.gather(&runtime.stats().peak_reserved_bytes)?;
     Ok(Row {
@@ -64,6 +69,7 @@ pub(super) fn row<T: Number>(
         out_of_place,
         in_place,
         raw_nccl,
+        raw_nccl_with_events,
         peak_reserved_bytes: peaks.into_iter().max().unwrap_or(0),
     })
 }

@@ -1,5 +1,7 @@
 //! The bare NCCL call, on the same communicator, to show what ebbtide adds to it.
 
+use ebbtide::cudarc::driver::result::{event, stream};
+use ebbtide::cudarc::driver::sys::CUevent_wait_flags;
 use ebbtide::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclRedOp_t as Op, ncclResult_t};
 use ebbtide::{Buffer, Communicator, DType, Element, Reduce, Stream};
 
@@ -46,5 +48,37 @@ pub(super) unsafe fn all_reduce<T: Element>(
     Ok(move || match unsafe { sys::ncclAllReduce(data, data, count, dtype, op, handle, stream) } {
         ncclResult_t::ncclSuccess => Ok(()),
         code => Err(Error::Cuda { call: "ncclAllReduce", message: format!("{code:?}") }),
+    })
+}
+
+/// Adds to `call`, which runs on `own`, the least ordering that a program would write by hand: an
+/// event to mark its end, and if `own` is not the caller's stream, a wait each way.
+pub(super) fn with_events(
+    caller: &Stream,
+    own: &Stream,
+    mut call: impl FnMut() -> Result<()>,
+) -> Result<impl FnMut() -> Result<()>> {
+    let context = caller.runtime().cuda_context()?;
+    let new_event = || context.new_event(None).during("cuEventCreate");
+    let (ready, done) = (new_event()?, new_event()?);
+    let (caller, own) = (caller.cuda_stream()?, own.cuda_stream()?);
+    Ok(move || {
+        let (caller, own) = (caller.cu_stream(), own.cu_stream());
+        let order = |mark, from, to| {
+            // SAFETY: the closure keeps the events and the streams alive.
+            unsafe {
+                event::record(mark, from).during("cuEventRecord")?;
+                if from == to {
+                    return Ok(());
+                }
+                stream::wait_event(to, mark, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
+                    .during("cuStreamWaitEvent")
+            }
+        };
+        if caller != own {
+            order(ready.cu_event(), caller, own)?;
+        }
+        call()?;
+        order(done.cu_event(), own, caller)
     })
 }

@@ -50,6 +50,8 @@ pub struct Row {
     pub in_place: Timing,
     /// `ncclAllReduce` in place on the caller's stream. CUDA only.
     pub raw_nccl: Option<Timing>,
+    /// That call with the events and waits that ebbtide queues, written by hand. CUDA only.
+    pub raw_nccl_with_events: Option<Timing>,
     /// The most that any rank's allocator reserved.
     pub peak_reserved_bytes: u64,
 }

@@ -41,8 +41,8 @@ fn main() -> ExitCode {
     let logger = tracing_subscriber::fmt().with_max_level(level.unwrap_or(LevelFilter::OFF));
     logger.with_writer(std::io::stderr).without_time().log_internal_errors(false).init();
     for warning in Settings::misspelt_variables() {
- output::note(format_args!("warning: {warning}"));
-}
+        output::note(format_args!("warning: {warning}"));
+    }
     let outcome = match command {
         Command::Compare(args) => compare::run(args),
         Command::AllReduce(args) => all_reduce::run(args),

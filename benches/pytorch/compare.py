@@ -46,9 +46,9 @@ def async_then_wait(partial: Tensor) -> Tensor:
 
 
 def out_of_place(partial: Tensor) -> Tensor:
-    return functional.wait_tensor(
-        functional.all_reduce(partial, "sum", dist.group.WORLD)
-    )
+    everyone = dist.group.WORLD
+    assert everyone is not None
+    return functional.wait_tensor(functional.all_reduce(partial, "sum", everyone))
 
 
 def never_waited(partial: Tensor) -> Tensor:

@@ -99,7 +99,11 @@ impl<'a, T: Element> View<'a, T> {
 
     /// Fails if the contents are the result of a collective that did not succeed.
     pub(crate) fn check_producer(self) -> Result<()> {
-        let state = self.storage.stream.shared().state();
+        let shared = self.storage.stream.shared();
+        if !shared.has_failures() {
+            return Ok(());
+        }
+        let state = shared.state();
         state.failures.check_contents(&state.heap, self.storage.block)
     }
 }

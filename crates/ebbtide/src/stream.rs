@@ -157,8 +157,10 @@ impl Stream {
     /// Orders this stream after work whose results it may use.
     pub(crate) fn depend_on(&self, work: Stamp) -> Result<()> {
         self.order_after(work)?;
-        let state = &mut *self.shared().state();
-        state.failures.pass_on(&state.heap.timeline, work, self.inner.id);
+        if self.shared().has_failures() {
+            let state = &mut *self.shared().state();
+            state.failures.pass_on(&state.heap.timeline, work, self.inner.id);
+        }
         Ok(())
     }
 
@@ -228,11 +230,17 @@ impl Stream {
 
     /// Makes this stream's later work follow the fence. The host does not wait.
     pub fn wait(&self, fence: &Fence) -> Result<()> {
-        self.runtime().check_owns(&fence.runtime, "fence")?;
-        let Some(stamp) = fence.stamp else { return Ok(()) };
+        self.wait_in(&fence.runtime, fence.stamp)
+    }
+
+    pub(crate) fn wait_in(&self, runtime: &Runtime, work: Option<Stamp>) -> Result<()> {
+        self.runtime().check_owns(runtime, "fence")?;
+        let Some(stamp) = work else { return Ok(()) };
         match self.current_capture()? {
             // A graph cannot wait for work outside it, so that work must be over before it exists.
-            Some(_) if stamp.stream != self.inner.id => fence.synchronize(),
+            Some(_) if stamp.stream != self.inner.id => {
+                Fence { runtime: runtime.clone(), stamp: work }.synchronize()
+            }
             Some(_) => Ok(()),
             None => self.depend_on(stamp),
         }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use ebbtide_core::Stamp;
+
 use super::watchdog::Health;
 use crate::{Error, Fence, Result, Stream};
 
@@ -17,16 +19,17 @@ pub struct InFlight<B> {
     data: B,
     health: Arc<Health>,
     sequence: u64,
-    fence: Fence,
+    /// `None` if the call was captured.
+    work: Option<Stamp>,
 }
 
 impl InFlight<()> {
-    pub(super) fn new(health: Arc<Health>, sequence: u64, fence: Fence) -> Self {
-        Self { data: (), health, sequence, fence }
+    pub(super) fn new(health: Arc<Health>, sequence: u64, work: Option<Stamp>) -> Self {
+        Self { data: (), health, sequence, work }
     }
 
     pub(super) fn holding<B>(self, data: B) -> InFlight<B> {
-        InFlight { data, health: self.health, sequence: self.sequence, fence: self.fence }
+        InFlight { data, health: self.health, sequence: self.sequence, work: self.work }
     }
 }
 
@@ -36,25 +39,25 @@ impl<B> InFlight<B> {
     /// If the collective fails later, reading the buffer or synchronising the stream is an error.
     pub fn wait(self, stream: &Stream) -> Result<B> {
         self.health.check(self.sequence)?;
-        stream.wait(&self.fence)?;
+        stream.wait_in(&self.health.runtime, self.work)?;
         Ok(self.data)
     }
 
     /// Whether the collective has succeeded. Does not block.
     pub fn is_finished(&self) -> Result<bool> {
-        let finished = self.fence.runtime.shared.finishes(self.fence.stamp()?, Duration::ZERO);
+        let finished = self.health.runtime.shared.finishes(self.fence().stamp()?, Duration::ZERO);
         self.health.check(self.sequence).and(finished)
     }
 
     /// Blocks until the collective has succeeded or failed.
     pub fn synchronize(self) -> Result<B> {
-        let waited = self.fence.runtime.shared.wait_on_host(self.fence.stamp()?, "a collective");
+        let waited = self.health.runtime.shared.wait_on_host(self.fence().stamp()?, "a collective");
         self.health.check(self.sequence).and(waited).map(|()| self.data)
     }
 
     /// The point at which the collective ends, for further streams to wait for.
     pub fn fence(&self) -> Fence {
-        self.fence.clone()
+        Fence { runtime: self.health.runtime.clone(), stamp: self.work }
     }
 }
 
@@ -90,7 +93,7 @@ impl<B> Future for Finished<B> {
         if call.is_finished()? {
             return Poll::Ready(Ok(call.data));
         }
-        call.health.wake_after(call.fence.stamp()?, context.waker());
+        call.health.wake_after(call.fence().stamp()?, context.waker());
         self.0 = Some(call);
         Poll::Pending
     }

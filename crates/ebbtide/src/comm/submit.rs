@@ -8,7 +8,7 @@ use ebbtide_core::{CollectiveId, Stamp};
 use super::{Communicator, Group, InFlight};
 use crate::backend::{AccessKind, Call, Operation};
 use crate::runtime::State;
-use crate::{Error, FailureCause, Fence, Result, Stream, lock};
+use crate::{Error, FailureCause, Result, Stream, lock};
 
 /// A way of making calls: the application's, or ours under a name of their own.
 #[derive(Clone, Copy)]
@@ -58,8 +58,8 @@ impl<'a> Caller<'a> {
             comm.check_agreement(&group.calls)?;
         }
         let (sequence, stamp) = self.submit(group, captured, Location::caller())?;
-        let fence = Fence { runtime: comm.runtime().clone(), stamp };
-        Ok(InFlight::new(member.health.clone(), sequence, fence))
+
+        Ok(InFlight::new(member.health.clone(), sequence, stamp))
     }
 
     fn submit(

@@ -5,6 +5,7 @@
 //! abort: whoever sees a call finish and then finds no failure knows that it succeeded.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -59,7 +60,7 @@ impl Health {
         world: usize,
     ) -> Result<Arc<Self>> {
         let made = &runtime.shared.communicators_made;
-        let number = made.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1;
+        let number = made.fetch_add(1, Ordering::Relaxed) + 1;
         let (runtime, watch, changed) = (runtime.clone(), Mutex::default(), Condvar::new());
         let health = Arc::new(Self { runtime, link, number, rank, world, watch, changed });
         let watched = health.clone();
@@ -76,7 +77,7 @@ impl Health {
 
     /// Fails if this call, or with `u64::MAX` any call, is known not to have succeeded.
     pub fn check(&self, sequence: u64) -> Result<()> {
-        lock(&self.watch).check(sequence)
+        if self.runtime.shared.has_failures() { lock(&self.watch).check(sequence) } else { Ok(()) }
     }
 
     /// Fails unless the link can take more work.
@@ -152,6 +153,7 @@ impl Health {
         }));
         tracing::error!("{error}");
         let abandoned = watch.closing.as_ref().is_some_and(|closing| closing.abandoned);
+        self.runtime.shared.any_failure.store(true, Ordering::Release);
         self.runtime.shared.state().failures.add(first, error.clone(), abandoned);
         self.spoil(watch.queued.iter().map(|&(_, work, _)| work));
         watch.failure = Some((sequence, error.clone()));

@@ -102,6 +102,7 @@ impl Builder {
             },
             ledger: Ledger::new(&*backend),
             communicators_made: 0.into(),
+            any_failure: false.into(),
             backtraces: false.into(),
             hooks: Mutex::default(),
             _idle_release: stop,

@@ -60,6 +60,8 @@ pub(crate) struct Shared {
     pub rounding: Rounding,
     pub ledger: Ledger,
     pub communicators_made: AtomicU64,
+    /// Set before any link is aborted. Until then, checks for failure need no lock.
+    pub any_failure: AtomicBool,
     backtraces: AtomicBool,
     hooks: Mutex<Hooks>,
     addresses: Range<u64>,

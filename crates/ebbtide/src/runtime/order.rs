@@ -1,5 +1,6 @@
 //! Fences and waits: the device calls that the timeline's knowledge rests on.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -26,10 +27,15 @@ impl Shared {
     /// A claim on a fence that covers the work, recorded now if need be. `None` if the host has
     /// seen the work finish.
     pub fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
+        self.fence_for(None, stamp)
+    }
+
+    /// As [`Shared::fence`], but also `None` if `waiter` is ordered after the work already.
+    fn fence_for(&self, waiter: Option<StreamId>, stamp: Stamp) -> Result<Option<Ticket>> {
         let (ticket, stream) = loop {
             let mut state = self.state();
             let timeline = &mut state.heap.timeline;
-            if timeline.seen(stamp) {
+            if timeline.ordered(waiter, stamp) {
                 return Ok(None);
             }
             if let Some(ticket) = timeline.claim(stamp) {
@@ -115,10 +121,7 @@ impl Shared {
 
     /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
     pub fn order_after(&self, (stream, raw): (StreamId, RawStream), stamp: Stamp) -> Result<()> {
-        if self.state().heap.timeline.ordered(Some(stream), stamp) {
-            return Ok(());
-        }
-        let Some(ticket) = self.fence(stamp)? else { return Ok(()) };
+        let Some(ticket) = self.fence_for(Some(stream), stamp)? else { return Ok(()) };
         let outcome = self.backend.wait(raw, RawEvent(ticket.event));
         let timeline = &mut self.state().heap.timeline;
         match outcome {
@@ -156,6 +159,10 @@ impl Shared {
         }
         self.check_failures(stamp.stream)?;
         Err(Error::Timeout { what, after: deadline })
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.any_failure.load(Ordering::Acquire)
     }
 
     /// Fails if the stream's results may come from a collective that did not succeed.

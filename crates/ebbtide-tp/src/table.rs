@@ -11,33 +11,35 @@ const BAR_CELLS: u64 = 24;
 pub(crate) const SHARED_GPU: &str = "The ranks shared a GPU and talked over loopback: results and \
     memory are real, but the times do not reflect an interconnect.";
 
+fn compared(mode: &ModeReport) -> ComparedMode {
+    let mut shown = ComparedMode::default();
+    shown.name = mode.name.clone();
+    shown.description = mode.description.clone();
+    shown.baseline = mode.baseline;
+    shown.resident_bytes = mode.resident_bytes;
+    shown.peak_live_bytes = mode.peak_live_bytes;
+    shown.peak_reserved_bytes = mode.peak_reserved_bytes;
+    shown.step_ms = mode.step_ms;
+    shown.wrong = mode.wrong;
+    shown.failure = mode.out_of_memory.then(|| "out of memory".into());
+    // The driver's pool is outside the history.
+    if let Some(snapshot) = mode.snapshot.as_ref().filter(|_| mode.name != Mode::DriverPool.name())
+    {
+        shown.timeline = Recording::from(snapshot).timeline();
+    }
+    shown
+}
+
 impl Report {
     /// The results as a page, with memory over time for the modes that have a snapshot.
     pub fn page(&self) -> Page {
-        let mode = |mode: &ModeReport| ComparedMode {
-            name: mode.name.clone(),
-            description: mode.description.clone(),
-            baseline: mode.baseline,
-            resident_bytes: mode.resident_bytes,
-            peak_live_bytes: mode.peak_live_bytes,
-            peak_reserved_bytes: mode.peak_reserved_bytes,
-            step_ms: mode.step_ms,
-            wrong: mode.wrong,
-            failure: mode.out_of_memory.then(|| "out of memory".into()),
-            // The driver's pool is outside the history.
-            timeline: (mode.snapshot.iter())
-                .filter(|_| mode.name != Mode::DriverPool.name())
-                .flat_map(|snapshot| Recording::from(snapshot).timeline())
-                .collect(),
-        };
-        Page {
-            title: self.title(),
-            facts: self.facts(),
-            notes: self.notes().map(String::from).collect(),
-            buffer_bytes: self.buffer_bytes,
-            modes: self.modes.iter().map(mode).collect(),
-            ..Page::default()
-        }
+        let mut page = Page::default();
+        page.title = self.title();
+        page.facts = self.facts();
+        page.notes = self.notes().map(String::from).collect();
+        page.buffer_bytes = self.buffer_bytes;
+        page.modes = self.modes.iter().map(compared).collect();
+        page
     }
 
     fn title(&self) -> String {

@@ -11,6 +11,7 @@ const MOST_SAMPLES: usize = 600;
 
 /// How memory stood at one point of a run. The three parts add up to the bytes reserved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Sample {
     /// The point on the horizontal axis. From a [`Recording`], the number of allocations so far.
     pub at: f64,

@@ -79,6 +79,7 @@ fn name_of<T: PartialEq>(value: T, known: &[(&'static str, T)]) -> &'static str 
 
 /// How one size leads to the next.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Growth {
     /// By adding this many bytes.
     Step(u64),

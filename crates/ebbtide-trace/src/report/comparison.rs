@@ -12,11 +12,15 @@ use crate::{Sample, timeline};
 /// ```
 /// use ebbtide_trace::report::{ComparedMode, Comparison};
 ///
-/// let mode = ComparedMode { name: "inplace".into(), peak_reserved_bytes: 1 << 28, ..Default::default() };
-/// let comparison = Comparison { title: "2 ranks".into(), modes: vec![mode], ..Default::default() };
+/// let mut mode = ComparedMode::default();
+/// mode.name = "inplace".into();
+/// mode.peak_reserved_bytes = 1 << 28;
+/// let mut comparison = Comparison::default();
+/// comparison.modes.push(mode);
 /// assert!(comparison.html().contains("256 MiB"));
 /// ```
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Comparison {
     /// One line that names the run, such as `llama-3.1-8b, 2 ranks, 32,768 tokens`.
     pub title: String,
@@ -34,6 +38,7 @@ pub struct Comparison {
 
 /// One mode's result in a [`Comparison`].
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ComparedMode {
     /// Such as `inplace`.
     pub name: String,

@@ -16,25 +16,23 @@ fn leak_named_with_markup() -> Job {
 }
 
 fn comparison(text: &str) -> Comparison {
-    let mode = ComparedMode {
-        name: text.into(),
-        description: text.into(),
-        resident_bytes: 1024 * MIB,
-        peak_reserved_bytes: 1536 * MIB,
-        step_ms: Some(12.5),
-        timeline: fixture("record_stream").timeline(),
-        ..ComparedMode::default()
-    };
-    let failed =
-        ComparedMode { failure: Some(text.into()), baseline: true, ..ComparedMode::default() };
-    Comparison {
-        title: text.into(),
-        facts: vec![(text.into(), text.into())],
-        notes: vec![text.into()],
-        buffer_bytes: 256 * MIB,
-        timeline_label: text.into(),
-        modes: vec![mode, failed],
-    }
+    let (mut mode, mut failed) = (ComparedMode::default(), ComparedMode::default());
+    mode.name = text.into();
+    mode.description = text.into();
+    mode.resident_bytes = 1024 * MIB;
+    mode.peak_reserved_bytes = 1536 * MIB;
+    mode.step_ms = Some(12.5);
+    mode.timeline = fixture("record_stream").timeline();
+    failed.failure = Some(text.into());
+    failed.baseline = true;
+    let mut comparison = Comparison::default();
+    comparison.title = text.into();
+    comparison.facts = vec![(text.into(), text.into())];
+    comparison.notes = vec![text.into()];
+    comparison.buffer_bytes = 256 * MIB;
+    comparison.timeline_label = text.into();
+    comparison.modes = vec![mode, failed];
+    comparison
 }
 
 #[test]
@@ -64,7 +62,8 @@ fn a_comparison_shows_peaks_above_resident_with_labelled_axes_and_fetches_nothin
         assert!(page.contains(expected), "{expected}");
     }
     assert!(!page.contains("http:") && !page.contains("https:") && !page.contains("src="));
-    let simulated = Comparison { notes: vec!["Simulated".into()], ..Comparison::default() };
+    let mut simulated = Comparison::default();
+    simulated.notes.push("Simulated".into());
     assert!(simulated.peak_chart_svg().contains("Simulated"));
     assert!(!Comparison::default().html().contains("NaN"));
 }

@@ -8,6 +8,7 @@ use crate::harness::{Bench, empty, from_env};
 suite!(Plan::ranks(1), [sim, host, cuda]: no_byte_is_wrong_while_pages_move);
 
 const LIVE_BLOCKS: usize = 12;
+const LEAST_MOVES: u64 = 50;
 
 /// One thread's load, on streams of its own.
 pub struct Churn<'a> {
@@ -59,7 +60,9 @@ fn no_byte_is_wrong_while_pages_move(t: &Bench) -> Result<()> {
     let rounds = from_env("CONFORMANCE_PATTERN_ROUNDS").unwrap_or(t.pick(8, 2));
     let load = |seed| {
         let mut churn = Churn::new(t, &runtime, seed)?;
-        for _ in 0..rounds {
+        // How often pages move depends on timing, so a run that has moved too few goes on.
+        let too_few = || runtime.stats().pages_moved < LEAST_MOVES;
+        for _ in (0..rounds + 100).take_while(|&round| round < rounds || too_few()) {
             churn.run(250)?;
             runtime.check_invariants().unwrap();
         }
@@ -71,6 +74,6 @@ fn no_byte_is_wrong_while_pages_move(t: &Bench) -> Result<()> {
     })?;
     let stats = runtime.stats();
     println!("{} blocks, {} pages moved", stats.allocations, stats.pages_moved);
-    assert!(stats.pages_moved > 20, "too few pages moved to show anything");
+    assert!(stats.pages_moved >= LEAST_MOVES, "too few pages moved to show anything");
     empty(&runtime)
 }

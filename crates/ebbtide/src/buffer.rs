@@ -31,9 +31,9 @@ impl Storage {
             std::mem::forget(stream.clone());
         }
         *buffers += 1;
-        // SAFETY: the shared reference keeps the stream alive while this copy is counted, and only
-        // the last copy is ever dropped.
         Self {
+            // SAFETY: the shared reference keeps the stream alive while this copy is counted, and
+            // only the last copy is ever dropped.
             stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
             block,
             lent: false.into(),

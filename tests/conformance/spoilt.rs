@@ -16,6 +16,12 @@ fn is_failure<T>(result: Result<T>) -> bool {
     matches!(result, Err(Error::Collective(_)))
 }
 
+/// Returns once the link has let go of its streams, which `abort` alone does not wait for.
+fn abort(comm: &Communicator) {
+    comm.abort();
+    assert!(is_failure(comm.shutdown()));
+}
+
 /// On rank 0, the result of an all-reduce that rank 1 never joins, which `a` has waited for.
 fn lonely(t: &Bench, a: &Stream, comm: &Communicator) -> Result<Option<Buffer<u32>>> {
     if t.rank == 1 {
@@ -33,7 +39,7 @@ fn a_failure_reaches_streams_that_come_after_the_host_has_seen_it(t: &Bench) -> 
     let mut derived = a.alloc(64)?;
     a.copy(&y, &mut derived)?;
     let fence = a.fence()?;
-    comm.abort();
+    abort(&comm);
     t.barrier();
     assert!(is_failure(a.synchronize()));
 
@@ -49,7 +55,7 @@ fn a_failed_result_stays_an_error_until_all_of_it_is_written(t: &Bench) -> Resul
     let (runtime, a) = t.open()?;
     let comm = t.join(&runtime)?;
     let Some(mut y) = lonely(t, &a, &comm)? else { return Ok(()) };
-    comm.abort();
+    abort(&comm);
     t.barrier();
     assert!(is_failure(a.synchronize()));
     let alone = Communicator::join(&runtime, ebbtide::CommId::new(&runtime)?, 0, 1)?;
@@ -93,7 +99,7 @@ fn what_a_failed_launch_wrote_is_an_error(t: &Bench) -> Result<()> {
     let reduce = || comm.all_reduce(&a, &mut y, Sum).map(drop);
     let (graph, ()) = a.capture(&runtime.graph_pool(), reduce)?;
     graph.launch(&a)?;
-    comm.abort();
+    abort(&comm);
     t.barrier();
     assert!(is_failure(a.synchronize()));
     drop((graph, comm));

@@ -232,11 +232,6 @@ impl Timeline {
         self.claim(Stamp { stream, epoch })
     }
 
-    /// Whether the work has been seen or has a fence after it.
-    pub fn is_fenced(&self, stamp: Stamp) -> bool {
-        self.seen(stamp) || self.first_fence_covering(stamp).is_some()
-    }
-
     /// `stream` has been given a wait for the ticket's event.
     pub fn waited(&mut self, stream: StreamId, ticket: Ticket) {
         self.lines[stream.index()].clock.merge(&self.slots[ticket.slot].clock);

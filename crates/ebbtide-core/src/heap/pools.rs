@@ -92,10 +92,6 @@ impl Pool {
         }
     }
 
-    pub fn is_plain(&self) -> bool {
-        self.kind != PoolKind::Registered
-    }
-
     pub fn holds_memory(&self) -> bool {
         matches!(self.phase, Phase::Awake | Phase::Drowsy)
     }

@@ -67,9 +67,7 @@ impl Heap {
         if self.pools[pool].kind == PoolKind::Registered {
             return Ok(self.allocate_registered(request));
         }
-        if self.pools[pool].is_plain()
-            && let Some((block, address)) = self.allocate(request)
-        {
+        if let Some((block, address)) = self.allocate(request) {
             return Ok(Advice::Done(block, address));
         }
         self.settle();

@@ -22,8 +22,9 @@ use self::memory::{GRANULARITY, Memory, Span};
 use self::threads::Threads;
 use self::worker::{Mark, Recording, Worker};
 use super::handles::Handles;
-use super::monitor::{Monitor, lock};
+use super::monitor::Monitor;
 use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use crate::lock;
 use crate::{BackendKind, CommId, Device, Error, Result};
 
 /// Uploads wait while this much is queued already.

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use super::Transport;
-use crate::backend::monitor::{Monitor, lock};
+use crate::backend::monitor::Monitor;
+use crate::lock;
 use crate::{CommId, Error, Result};
 
 /// The rooms that still wait for a rank.

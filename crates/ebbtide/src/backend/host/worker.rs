@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use super::memory::os_error;
 use crate::backend::handles::Handles;
-use crate::backend::monitor::{Monitor, lock};
+use crate::backend::monitor::Monitor;
 use crate::backend::{Opaque, RawStream};
+use crate::lock;
 use crate::{Error, Result};
 
 /// Process-wide, because a link over the application's transport belongs to no backend.

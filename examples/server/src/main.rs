@@ -93,6 +93,8 @@ fn run(args: &Args) -> Result<()> {
     job.run(|rank| {
         let mut worker = Worker::load(rank, args, &config, dtype).context(BadInput)?;
         let budget = Budget::agree(rank, args, &config, dtype).context(BadInput)?;
+        // Rank 0 must not take requests while another rank may still fail to load.
+        rank.gather(&())?;
         if rank.index() == 0 {
             lead(rank, args, &config, &mut worker, budget)
         } else {

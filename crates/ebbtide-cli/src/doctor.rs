@@ -11,6 +11,9 @@ use ebbtide_tp::{Comparison, Mode, Model};
 
 use crate::output;
 
+const NCCL_VERSIONS: &str =
+    "NCCL 2.22 or later is accepted, but none older than 2.28 has been run with ebbtide.";
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -55,13 +58,11 @@ fn section(title: &str, lines: impl IntoIterator<Item = impl Display>) {
 fn survey() {
     section(&format!("ebbtide {}", env!("CARGO_PKG_VERSION")), [launcher()]);
     section("GPUs", gpus());
-    section(
-        "Libraries",
-        Library::ALL.iter().map(|&library| match cuda::load(library) {
-            Ok(found) => format!("{library:<12} {:<12} {}", found.version, found.path.display()),
-            Err(error) => format!("{library:<12} missing: {error}"),
-        }),
-    );
+    let libraries = Library::ALL.iter().map(|&library| match cuda::load(library) {
+        Ok(found) => format!("{library:<12} {:<12} {}", found.version, found.path.display()),
+        Err(error) => format!("{library:<12} missing: {error}"),
+    });
+    section("Libraries", libraries.chain([NCCL_VERSIONS.into()]));
     let settings =
         Settings::from_env().map_or_else(|error| error.to_string(), |all| all.to_string());
     section("Settings", settings.lines());
@@ -111,6 +112,7 @@ fn self_test(rank: &Rank) -> Result<(String, String)> {
         format!("{checked}: allocation, GEMMs, all-reduces and a graph"),
         format!("backend: {backend} ({})", runtime.backend_reason()),
     ];
+    lines.extend(rank.transport().map(|transport| format!("transport: {transport} (shared GPU)")));
     lines.extend(rank.placements().iter().map(|place| format!("rank {}: {place}", place.rank)));
     Ok((lines.join("\n"), runtime.account()?.to_string()))
 }

@@ -3,13 +3,10 @@
 //! Counting GPUs cannot tell eight ranks that see one GPU each from eight that see the same one,
 //! so each rank chooses first and the ranks then compare the GPUs' own ids.
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-
 use ebbtide::cudarc::driver::result::device;
 
+use crate::Error;
 use crate::exchange::{Exchange, gather};
-use crate::{Error, processes};
 
 /// Picks a GPU by local rank.
 pub(crate) fn choose(
@@ -46,31 +43,6 @@ pub(crate) fn refuse_sharing<T: PartialEq>(ids: &[T], visible: usize) -> Result<
         }
     }
     Ok(())
-}
-
-/// Makes NCCL take this rank for a node of its own, the only way that it accepts two on a GPU.
-pub(crate) fn pose_as_own_node(command: &mut Command, rank: usize) {
-    command.env("NCCL_HOSTID", host_id(rank));
-    for (name, value) in [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")] {
-        if std::env::var_os(name).is_none() {
-            command.env(name, value);
-        }
-    }
-}
-
-/// Starts this program again, in the same process, with NCCL's variables set. Changing the
-/// environment in place would race with any other thread.
-pub(crate) fn restart_as_own_node(rank: usize) -> Result<(), Error> {
-    if std::env::var("NCCL_HOSTID").is_ok_and(|id| id == host_id(rank)) {
-        return Ok(());
-    }
-    let mut command = processes::same_command()?;
-    pose_as_own_node(&mut command, rank);
-    Err(Error::Start(command.exec()))
-}
-
-fn host_id(rank: usize) -> String {
-    format!("ebbtide-rank-{rank}")
 }
 
 #[cfg(test)]

@@ -3,13 +3,13 @@
 use ebbtide::{BackendKind, Builder};
 
 use crate::rank::{Rank, Setup};
-use crate::{Error, HAS_MPI, Launcher, gpu, processes, threads};
+use crate::{Error, HAS_MPI, Launcher, Transport, environment, gpu, processes, threads};
 
 /// The most ranks that a job starts by itself.
 pub const MAX_RANKS: usize = 256;
 
 /// What the user asked for. With the `clap` feature it can be flattened into a command line.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
 pub struct Launch {
     /// Where to run: auto, cuda, host or sim
@@ -21,12 +21,9 @@ pub struct Launch {
     /// Let several NCCL ranks use one GPU; times then say nothing about an interconnect
     #[cfg_attr(feature = "clap", arg(long))]
     share_gpu: bool,
-}
-
-impl Default for Launch {
-    fn default() -> Self {
-        Self { backend: BackendKind::Auto, ranks: None, share_gpu: false }
-    }
+    /// How ranks that share a GPU talk: p2p (NCCL 2.30.3 on), sockets, or auto for p2p if it can
+    #[cfg_attr(feature = "clap", arg(long, default_value = "auto"))]
+    transport: Transport,
 }
 
 impl Launch {
@@ -45,13 +42,24 @@ impl Launch {
         Self { ranks, ..self }
     }
 
-    /// Lets several ranks use one GPU. NCCL then talks over loopback, on one node only.
+    /// Lets several ranks use one GPU, on one node only.
     pub fn share_gpu(self, share_gpu: bool) -> Self {
         Self { share_gpu, ..self }
     }
 
+    /// Chooses how ranks that share a GPU talk. Any but `Auto` needs [`Launch::share_gpu`].
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
     /// Checks the request against the launcher and the machine. Starts nothing.
     pub fn plan(&self) -> Result<Job, Error> {
+        if self.transport != Transport::Auto && !self.share_gpu {
+            return Err(Error::Usage(format!(
+                "--transport {} needs --share-gpu; between separate GPUs, NCCL chooses for itself",
+                self.transport
+            )));
+        }
         let gpus = match self.backend {
             BackendKind::Auto => ebbtide::cuda::device_count().unwrap_or(0),
             BackendKind::Cuda => match ebbtide::cuda::device_count()? {
@@ -69,10 +77,11 @@ impl Launch {
             Some((rank, world)) => (Start::Child(rank), world),
             None => self.choose_start(Launcher::detect()?, gpus)?,
         };
+        let shares = self.share_gpu && backend == BackendKind::Cuda && world > 1;
         let setup = Setup {
             requested: self.backend,
             backend,
-            share_gpu: self.share_gpu && backend == BackendKind::Cuda && world > 1,
+            sharing: shares.then(|| self.transport.settle()).transpose()?,
             handles_signals: true,
             configure: Box::new(|builder| builder),
         };
@@ -186,8 +195,8 @@ impl Job {
             }
             Start::Child(rank) => setup.run_process(processes::connect(rank, world)?, work),
             Start::Mpi(launcher) => {
-                if setup.share_gpu {
-                    gpu::restart_as_own_node(launcher.rank)?;
+                if let Some(transport) = setup.sharing {
+                    environment::restart_to_share(transport, launcher.rank)?;
                 }
                 #[cfg(feature = "mpi")]
                 return crate::mpi::run(&setup, &launcher, work);

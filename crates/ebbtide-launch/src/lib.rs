@@ -20,6 +20,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod environment;
 mod error;
 mod exchange;
 mod gpu;
@@ -31,11 +32,13 @@ mod processes;
 mod rank;
 mod signals;
 mod threads;
+mod transport;
 
 pub use error::Error;
 pub use job::{Job, Launch, MAX_RANKS};
 pub use launcher::Launcher;
 pub use rank::{Placement, Rank};
+pub use transport::Transport;
 
 /// Whether this build can take its ranks from MPI.
 pub const HAS_MPI: bool = cfg!(feature = "mpi");

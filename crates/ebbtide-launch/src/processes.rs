@@ -18,7 +18,7 @@ use signal_hook::iterator::Signals;
 
 use crate::exchange::{Exchange, MAX_MESSAGE_BYTES, late};
 use crate::rank::Setup;
-use crate::{Error, gpu};
+use crate::{Error, environment};
 
 /// Tells a child its place, as `rank/world`.
 const RANK_VARIABLE: &str = "EBBTIDE_RANK";
@@ -53,9 +53,7 @@ pub(crate) fn supervise(setup: &Setup, world: usize) -> Result<(), Error> {
         let (ours, theirs) = UnixStream::pair().map_err(Error::Start)?;
         let mut command = same_command()?;
         command.env(RANK_VARIABLE, format!("{rank}/{world}")).stdin(OwnedFd::from(theirs));
-        if setup.share_gpu {
-            gpu::pose_as_own_node(&mut command, rank);
-        }
+        environment::prepare(&mut command, setup.sharing, rank);
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         children.0.push(command.spawn().map_err(Error::Start)?);

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::exchange::{Exchange, gather};
-use crate::{Error, gpu, signals};
+use crate::{Error, Transport, gpu, signals};
 
 /// Where a rank runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub struct Rank {
     runtime: Runtime,
     exchange: Arc<dyn Exchange>,
     placements: Vec<Placement>,
-    shares_gpu: bool,
+    sharing: Option<Transport>,
 }
 
 impl Rank {
@@ -69,9 +69,14 @@ impl Rank {
         &self.placements
     }
 
-    /// Whether the ranks were allowed to share GPUs, so that NCCL runs over loopback.
+    /// Whether the ranks were allowed to share GPUs.
     pub fn shares_gpu(&self) -> bool {
-        self.shares_gpu
+        self.sharing.is_some()
+    }
+
+    /// How ranks that share a GPU talk; never `Auto`. `None` unless [`Rank::shares_gpu`].
+    pub fn transport(&self) -> Option<Transport> {
+        self.sharing
     }
 
     /// Every rank's `value`, in rank order. Every rank must call it, so it is also a barrier.
@@ -92,7 +97,8 @@ impl Rank {
 pub(crate) struct Setup {
     pub requested: BackendKind,
     pub backend: BackendKind,
-    pub share_gpu: bool,
+    /// `None` unless ranks may share a GPU.
+    pub sharing: Option<Transport>,
     pub handles_signals: bool,
     pub configure: Box<dyn Fn(Builder) -> Builder + Sync>,
 }
@@ -115,7 +121,7 @@ impl Setup {
         let here = Placement { rank, host, pid, device: device.name.clone(), ordinal };
         let placements = gather(&*exchange, &here, patience)?;
         let communicator = exchange.join(&runtime, patience)?;
-        Ok(Rank { communicator, runtime, exchange, placements, shares_gpu: self.share_gpu })
+        Ok(Rank { communicator, runtime, exchange, placements, sharing: self.sharing })
     }
 
     fn choose_device(
@@ -135,7 +141,7 @@ impl Setup {
             return Ok(0);
         }
         let local_rank = all[..exchange.rank()].iter().filter(|(other, _)| other == host).count();
-        gpu::choose(exchange, local_rank, self.share_gpu, patience)
+        gpu::choose(exchange, local_rank, self.sharing.is_some(), patience)
     }
 
     /// Runs the one rank that this process holds.

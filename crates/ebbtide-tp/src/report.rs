@@ -22,8 +22,10 @@ pub struct Report {
     pub ranks: usize,
     /// Where each rank ran.
     pub placements: Vec<Placement>,
-    /// Whether NCCL ran over loopback, so that the times reflect no interconnect.
+    /// Whether ranks could share a GPU, so that the times reflect no interconnect.
     pub shared_gpu: bool,
+    /// How those ranks talked: `p2p` or `sockets`. `None` unless `shared_gpu`.
+    pub transport: Option<String>,
     /// The model's dimensions.
     pub model: Model,
     /// `projection` or `block`.
@@ -83,6 +85,7 @@ impl Report {
             ranks: rank.world(),
             placements: rank.placements().to_vec(),
             shared_gpu: rank.shares_gpu(),
+            transport: rank.transport().map(|transport| transport.to_string()),
             model: comparison.model.clone(),
             workload: comparison.workload.to_string(),
             dtype: comparison.precision.to_string(),

@@ -8,8 +8,13 @@ use ebbtide_trace::{Bytes, Count, Recording};
 use crate::{Mode, ModeReport, Report};
 
 const BAR_CELLS: u64 = 24;
-pub(crate) const SHARED_GPU: &str = "The ranks shared a GPU and talked over loopback: results and \
-    memory are real, but the times do not reflect an interconnect.";
+
+pub(crate) fn shared_gpu_note(transport: &str) -> String {
+    format!(
+        "The ranks shared a GPU and talked over NCCL's {transport} transport: results and memory \
+         are real, but the times do not reflect an interconnect."
+    )
+}
 
 fn compared(mode: &ModeReport) -> ComparedMode {
     let mut shown = ComparedMode::default();
@@ -36,7 +41,7 @@ impl Report {
         let mut page = Page::default();
         page.title = self.title();
         page.facts = self.facts();
-        page.notes = self.notes().map(String::from).collect();
+        page.notes = self.notes().collect();
         page.buffer_bytes = self.buffer_bytes;
         page.modes = self.modes.iter().map(compared).collect();
         page
@@ -72,7 +77,7 @@ impl Report {
         facts.into_iter().map(|(label, value)| (label.to_owned(), value)).chain(ranks).collect()
     }
 
-    fn notes(&self) -> impl Iterator<Item = &'static str> {
+    fn notes(&self) -> impl Iterator<Item = String> {
         let is_cuda = self.backend == "cuda";
         let peak = |wanted: Mode| {
             let mode = self.modes.iter().find(|mode| mode.name == wanted.name());
@@ -84,7 +89,6 @@ impl Report {
                 piles_up,
                 "detached: buffers this small may pile up, but only to the pending_budget setting.",
             ),
-            (self.shared_gpu, SHARED_GPU),
             (self.ranks == 1, "With one rank an in-place all-reduce does no work."),
             (
                 self.backend == "host",
@@ -99,7 +103,8 @@ impl Report {
                 "\"process\" is the driver's own figure, with the context, NCCL and cuBLAS in it.",
             ),
         ];
-        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note))
+        let notes = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into());
+        self.transport.as_deref().map(shared_gpu_note).into_iter().chain(notes)
     }
 
     fn write_row(&self, f: &mut fmt::Formatter<'_>, mode: &ModeReport) -> fmt::Result {

@@ -1,6 +1,6 @@
 //! A launcher that cannot be served is an error, never a silent world of one.
 
-use crate::{TINY, ebbtide, json, refused};
+use crate::{TINY, assert_nccl_used, column, ebbtide, json, refused, succeeds, transports};
 
 #[test]
 fn torchrun_is_refused() {
@@ -29,10 +29,45 @@ fn a_stray_rank_variable_is_refused() {
 }
 
 #[test]
+fn a_transport_is_only_for_ranks_that_share_a_gpu() {
+    for transport in ["p2p", "sockets"] {
+        refused(ebbtide(TINY).args(["--transport", transport]), "needs --share-gpu");
+    }
+    refused(ebbtide(TINY).args(["--transport", "nvlink"]), "use auto, p2p or sockets");
+    for arguments in [TINY, "all-reduce --backend host -b 8 -e 8"] {
+        let report = json(ebbtide(arguments).args(["--share-gpu", "--transport", "p2p"]));
+        assert_eq!(report.get("transport"), Some(&serde_json::Value::Null));
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn self_started_ranks_share_a_gpu_only_when_asked() {
     let mut command = ebbtide("compare --backend cuda --ranks 2 --layers 1 --tokens 64");
     refused(command.env("CUDA_VISIBLE_DEVICES", "0"), "--share-gpu");
     let report = json(command.arg("--share-gpu"));
-    assert_eq!(crate::column(&report["modes"], "wrong"), [0; 10]);
+    assert_eq!(column(&report["modes"], "wrong"), [0; 10]);
+    assert_eq!(report["transport"], transports()[0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_transport_is_the_one_that_nccl_uses_and_the_output_names() {
+    for transport in transports() {
+        let run = |arguments: &str| {
+            let launch = "--backend cuda --ranks 2 --share-gpu --transport";
+            let mut command = ebbtide(&format!("{arguments} {launch} {transport}"));
+            command.env("CUDA_VISIBLE_DEVICES", "0");
+            command
+        };
+        assert_nccl_used(transport, &mut run("all-reduce -b 1M -e 1M -n 2"));
+        let table = succeeds(&mut run("compare --layers 1 --tokens 64 --modes overlap --graph"));
+        assert!(table.contains(&format!("NCCL's {transport} transport")), "{table}");
+        let survey = succeeds(&mut run("doctor"));
+        assert!(survey.contains(&format!("transport: {transport}")), "{survey}");
+    }
+    if !transports().contains(&"p2p") {
+        let mut command = ebbtide("doctor --ranks 2 --share-gpu --transport p2p");
+        refused(&mut command, "needs NCCL 2.30.3");
+    }
 }

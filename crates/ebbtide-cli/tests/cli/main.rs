@@ -9,6 +9,7 @@ mod settings;
 
 use std::process::{Command, Output};
 
+use ebbtide::cuda::{self, Library};
 use serde_json::Value;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_ebbtide");
@@ -53,4 +54,20 @@ fn refused(command: &mut Command, cause: &str) {
 /// One field of each element of an array.
 fn column(rows: &Value, field: &str) -> Vec<Value> {
     rows.as_array().unwrap().iter().map(|row| row[field].clone()).collect()
+}
+
+/// What ranks that share a GPU can talk over with the NCCL at hand, the default first.
+fn transports() -> &'static [&'static str] {
+    let version = cuda::load(Library::Nccl).unwrap().version;
+    let numbers: Vec<u32> = version.split('.').map(|part| part.parse().unwrap()).collect();
+    if numbers[..] >= [2, 30, 3][..] { &["p2p", "sockets"] } else { &["sockets"] }
+}
+
+/// Runs an `all-reduce`, and checks that both it and NCCL's own log name `transport`.
+#[track_caller]
+fn assert_nccl_used(transport: &str, command: &mut Command) {
+    let log = succeeds(command.env("NCCL_DEBUG", "INFO").env_remove("NCCL_DEBUG_FILE"));
+    assert!(log.contains(&format!("NCCL's {transport} transport")), "{log}");
+    let used = ["via P2P", "via NET/Socket"].map(|route| log.contains(route));
+    assert_eq!(used, [transport == "p2p", transport == "sockets"], "{log}");
 }

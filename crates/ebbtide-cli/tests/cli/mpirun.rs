@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Output, Stdio};
 
-use crate::{BINARY, TINY, column, ebbtide, json, refused, stderr};
+use crate::{BINARY, TINY, assert_nccl_used, column, ebbtide, json, refused, stderr, transports};
 
 fn mpirun(ranks: usize, arguments: &str) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../launch/mpirun.sh"));
@@ -92,5 +92,18 @@ fn a_frozen_rank_ends_the_other_at_the_deadline() {
 #[test]
 #[ignore = "needs a GPU"]
 fn killing_one_nccl_rank_ends_the_other_with_the_collectives_name() {
-    assert_names_the_collective(&signal_rank_one("KILL", "--backend cuda --share-gpu", ""));
+    for transport in transports() {
+        let launch = format!("--backend cuda --share-gpu --transport {transport}");
+        assert_names_the_collective(&signal_rank_one("KILL", &launch, ""));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_that_share_a_gpu_use_the_transport_asked_for() {
+    for transport in transports() {
+        let arguments = "all-reduce -b 1M -e 1M -n 2 --backend cuda --share-gpu --transport";
+        let mut command = mpirun(2, &format!("{arguments} {transport}"));
+        assert_nccl_used(transport, command.env("CUDA_VISIBLE_DEVICES", "0"));
+    }
 }

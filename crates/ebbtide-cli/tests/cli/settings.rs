@@ -30,6 +30,7 @@ fn doctor_without_a_gpu_says_what_is_missing_and_succeeds() {
     for words in [
         "GPUs\n  none: ",
         "NCCL",
+        "none older than 2.28",
         "launcher: none",
         "pending_budget",
         "passed",

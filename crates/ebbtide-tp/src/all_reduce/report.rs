@@ -6,7 +6,7 @@ use ebbtide_launch::{Placement, Rank};
 use serde::Serialize;
 
 use super::Benchmark;
-use crate::table::SHARED_GPU;
+use crate::table::shared_gpu_note;
 
 /// What the benchmark measured.
 #[derive(Clone, Debug, Serialize)]
@@ -22,8 +22,10 @@ pub struct Report {
     pub ranks: usize,
     /// Where each rank ran.
     pub placements: Vec<Placement>,
-    /// Whether NCCL ran over loopback, so that the times reflect no interconnect.
+    /// Whether ranks could share a GPU, so that the times reflect no interconnect.
     pub shared_gpu: bool,
+    /// How those ranks talked: `p2p` or `sockets`. `None` unless `shared_gpu`.
+    pub transport: Option<String>,
     /// Whether collectives ran on the caller's stream.
     pub same_stream: bool,
     /// Timed calls at each size.
@@ -109,6 +111,7 @@ impl Report {
             ranks: rank.world(),
             placements: rank.placements().to_vec(),
             shared_gpu: rank.shares_gpu(),
+            transport: rank.transport().map(|transport| transport.to_string()),
             same_stream: benchmark.same_stream,
             iterations: benchmark.iterations,
             rows: Vec::new(),
@@ -134,7 +137,7 @@ impl Report {
         lines.extend(
             self.placements.iter().map(|place| format!("#  Rank {:>2} {place}", place.rank)),
         );
-        lines.extend(self.shared_gpu.then(|| format!("# {SHARED_GPU}")));
+        lines.extend(self.transport.as_deref().map(|name| format!("# {}", shared_gpu_note(name))));
         lines.push(format!(
             "#\n#{:46}{:^34}{:^42}{:^19}  memory",
             "", "out-of-place", "in-place", "raw NCCL"

@@ -4,13 +4,12 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use ebbtide::cuda::{Library, load};
 use ebbtide::cudarc::driver::{CudaFunction, CudaStream, sys};
-use ebbtide::cudarc::nvrtc::{CompileOptions, Ptx, compile_ptx_with_opts};
+use ebbtide::cudarc::nvrtc::Ptx;
 use ebbtide::{DType, Stream};
 
 use super::blas::Blas;
-use super::{Kernel, pointer};
+use super::{Kernel, nvrtc, pointer};
 use crate::error::During;
 use crate::values::INPUT_PERIOD;
 use crate::{Model, Result};
@@ -36,10 +35,10 @@ impl Device {
     pub fn load(stream: &Stream, dtype: DType, model: &Model) -> Result<Self> {
         let runtime = stream.runtime();
         let context = runtime.cuda_context()?;
-        let (major, _) = context.compute_capability().during("reading the GPU's generation")?;
-        let (ptx, norm_threads) = compile(dtype, model.hidden, major)?;
+        let (major, minor) = context.compute_capability().during("reading the GPU's generation")?;
+        let (code, norm_threads) = compile(dtype, model.hidden, 10 * major + minor)?;
         let functions = runtime.charge("loaded modules", || {
-            let module = context.load_module(ptx)?;
+            let module = context.load_module(code)?;
             let load = |name| module.load_function(name);
             load("fill")
                 .and_then(|fill| Ok([fill, load("swiglu")?, load("add_norm")?, load("verify")?]))
@@ -126,28 +125,17 @@ impl Device {
 }
 
 /// The code, and `add_norm`'s block size.
-fn compile(dtype: DType, hidden: usize, generation: i32) -> Result<(Ptx, u32)> {
-    load(Library::Nvrtc)?;
+fn compile(dtype: DType, hidden: usize, architecture: i32) -> Result<(Ptx, u32)> {
     let lanes = (16 / dtype.size()).min(1 << hidden.trailing_zeros());
     let norm_threads = (hidden / lanes).next_multiple_of(32).min(1024);
-    let options = CompileOptions {
-        // The driver finishes the compilation for whichever GPU it has.
-        arch: match generation {
-            HOPPER.. => Some("compute_90"),
-            8 => Some("compute_80"),
-            _ => None,
-        },
-        options: vec![
-            format!("-DELEMENT_{}", dtype.name()),
-            format!("-DHIDDEN={hidden}"),
-            format!("-DLANES={lanes}"),
-            format!("-DNORM_THREADS={norm_threads}"),
-            format!("-DINPUT_PERIOD={INPUT_PERIOD}"),
-        ],
-        ..CompileOptions::default()
-    };
-    let ptx = compile_ptx_with_opts(include_str!("kernels.cu"), options);
-    Ok((ptx.during("compiling the kernels")?, norm_threads as u32))
+    let options = vec![
+        format!("-DELEMENT_{}", dtype.name()),
+        format!("-DHIDDEN={hidden}"),
+        format!("-DLANES={lanes}"),
+        format!("-DNORM_THREADS={norm_threads}"),
+        format!("-DINPUT_PERIOD={INPUT_PERIOD}"),
+    ];
+    Ok((nvrtc::compile(include_str!("kernels.cu"), options, architecture)?, norm_threads as u32))
 }
 
 #[cfg(test)]
@@ -158,9 +146,10 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn the_kernels_compile_for_every_type_and_odd_widths() {
         for dtype in [DType::BF16, DType::F16, DType::F32] {
-            for (hidden, generation) in [(4096, 9), (16384, 9), (30, 7)] {
-                let (ptx, _) = compile(dtype, hidden, generation).unwrap();
-                assert!(ptx.to_src().contains(".entry add_norm"));
+            for (hidden, architecture) in [(4096, 90), (16384, 90), (30, 75)] {
+                let (code, threads) = compile(dtype, hidden, architecture).unwrap();
+                assert!(code.as_bytes().is_none(), "it is PTX");
+                assert!(threads <= 1024 && threads.is_multiple_of(32));
             }
         }
     }

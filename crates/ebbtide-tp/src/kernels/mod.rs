@@ -3,6 +3,7 @@
 mod blas;
 mod cuda;
 mod host;
+mod nvrtc;
 
 use std::marker::PhantomData;
 

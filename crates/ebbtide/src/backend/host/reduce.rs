@@ -17,11 +17,14 @@ trait Reducible: Pod {
     fn product(a: Self::Wide, b: Self::Wide) -> Self::Wide;
     fn least(a: Self::Wide, b: Self::Wide) -> Self::Wide;
     fn greatest(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    /// What a value adds to the total of an average.
+    fn term(value: Self::Wide, ranks: usize) -> Self::Wide;
+    /// The average, from the total of its terms.
     fn share(total: Self::Wide, ranks: usize) -> Self::Wide;
 }
 
 macro_rules! reducible {
-    ($narrow:ty as $wide:ty: $to_narrow:expr, $sum:expr, $product:expr, divide as $quotient:ty) => {
+    ($narrow:ty as $wide:ty: $to_narrow:expr, $sum:expr, $product:expr, divide as $quotient:ty, $scale:expr) => {
         impl Reducible for $narrow {
             type Wide = $wide;
 
@@ -43,16 +46,23 @@ macro_rules! reducible {
             fn greatest(a: $wide, b: $wide) -> $wide {
                 a.max(b)
             }
+            fn term(value: $wide, ranks: usize) -> $wide {
+                value / $scale(ranks) as $wide
+            }
             fn share(total: $wide, ranks: usize) -> $wide {
-                (total as $quotient / ranks as $quotient) as $wide
+                let rest = ranks as $quotient / $scale(ranks) as $quotient;
+                (total as $quotient / rest) as $wide
             }
         }
     };
+    // As in NCCL, an average of integers divides their wrapped sum.
     (integers: $($int:ty),*) => {$(
-        reducible!($int as $int: <$int>::from, <$int>::wrapping_add, <$int>::wrapping_mul, divide as i128);
+        reducible!($int as $int: <$int>::from, <$int>::wrapping_add, <$int>::wrapping_mul, divide as i128, |_| 1);
     )*};
+    // As in NCCL, floats are scaled before they are added, so that the total cannot overflow.
+    // Scaling by a power of two adds no rounding.
     (floats: $($narrow:ty as $wide:ty: $to_narrow:expr),*) => {$(
-        reducible!($narrow as $wide: $to_narrow, std::ops::Add::add, std::ops::Mul::mul, divide as $wide);
+        reducible!($narrow as $wide: $to_narrow, std::ops::Add::add, std::ops::Mul::mul, divide as $wide, usize::next_power_of_two);
     )*};
 }
 
@@ -72,12 +82,13 @@ fn elements<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
 
 fn fold<T: Reducible>(
     parts: &[Vec<u8>],
+    prepare: impl Fn(T) -> T::Wide,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
 ) -> Vec<T::Wide> {
-    let mut totals: Vec<_> = elements::<T>(&parts[0]).iter().map(|x| x.widen()).collect();
+    let mut totals: Vec<_> = elements::<T>(&parts[0]).iter().map(|x| prepare(*x)).collect();
     for part in &parts[1..] {
         for (total, x) in totals.iter_mut().zip(elements::<T>(part).iter()) {
-            *total = combine(*total, x.widen());
+            *total = combine(*total, prepare(*x));
         }
     }
     totals
@@ -85,10 +96,11 @@ fn fold<T: Reducible>(
 
 fn reduce_as<T: Reducible>(how: Reduce, parts: &[Vec<u8>], out: &mut [u8]) {
     let mut totals = match how {
-        Reduce::Sum | Reduce::Average => fold::<T>(parts, T::sum),
-        Reduce::Product => fold::<T>(parts, T::product),
-        Reduce::Min => fold::<T>(parts, T::least),
-        Reduce::Max => fold::<T>(parts, T::greatest),
+        Reduce::Sum => fold(parts, T::widen, T::sum),
+        Reduce::Average => fold(parts, |x: T| T::term(x.widen(), parts.len()), T::sum),
+        Reduce::Product => fold(parts, T::widen, T::product),
+        Reduce::Min => fold(parts, T::widen, T::least),
+        Reduce::Max => fold(parts, T::widen, T::greatest),
     };
     if how == Reduce::Average {
         for total in &mut totals {
@@ -140,7 +152,16 @@ mod tests {
         assert_eq!(one(Reduce::Sum, &[200u8, 100]), 44);
         assert_eq!(one(Reduce::Product, &[i32::MAX, 2]), -2);
         assert_eq!(one(Reduce::Average, &[-4i8, -3]), -3);
+        assert_eq!(one(Reduce::Average, &[200u8, 100]), 22);
         assert_eq!(one(Reduce::Average, &[u64::MAX, 0]), u64::MAX / 2);
+    }
+
+    #[test]
+    fn an_average_of_the_largest_floats_is_finite() {
+        assert_eq!(one(Reduce::Average, &[bf16::MAX; 2]), bf16::MAX);
+        assert_eq!(one(Reduce::Average, &[f16::MAX; 3]), f16::MAX);
+        assert_eq!(one(Reduce::Average, &[f32::MIN; 3]), f32::MIN);
+        assert_eq!(one(Reduce::Average, &[f64::MAX; 2]), f64::MAX);
     }
 
     #[test]

@@ -81,8 +81,8 @@ pub struct Pool {
 struct PoolInner {
     open: OpenPool,
     spec: PoolSpec,
-    /// The offloaded contents, page by page. Held while the pool falls asleep or wakes.
-    saved: Mutex<Vec<Opaque>>,
+    /// The offloaded contents. Held while the pool falls asleep or wakes.
+    saved: Mutex<Option<Opaque>>,
 }
 
 /// A pool of the heap, closed on drop.
@@ -194,13 +194,13 @@ impl Pool {
     }
 
     /// Saves and unmaps every page, or leaves them all mapped.
-    fn unmap_all(&self, pages: &[Page], contents: Sleep) -> Result<Vec<Opaque>> {
+    fn unmap_all(&self, pages: &[Page], contents: Sleep) -> Result<Option<Opaque>> {
         let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
         // A moved page's memory returns only once its old address is unmapped too.
         self.shared().unmap_retired()?;
-        let kept = pages.iter().filter(|_| contents == Sleep::Offload);
-        let saved = kept.map(|&(address, bytes, _)| backend.offload(address, bytes, deadline));
-        let saved = saved.collect::<Result<Vec<_>>>()?;
+        let ranges: Vec<_> = pages.iter().map(|&(address, bytes, _)| (address, bytes)).collect();
+        let saved = (contents == Sleep::Offload).then(|| backend.offload(&ranges, deadline));
+        let saved = saved.transpose()?;
         for (done, &(address, bytes, _)) in pages.iter().enumerate() {
             if let Err(error) = backend.unmap(address, bytes) {
                 for &(address, bytes, page) in &pages[..done] {
@@ -220,11 +220,11 @@ impl Pool {
         let _span = tracing::info_span!("wake", pool = self.name()).entered();
         let (shared, mut saved) = (self.shared(), lock(&self.inner.saved));
         let pages = shared.state().heap.pages_of(self.id());
-        if self.try_wake(&pages, &saved)? || {
+        if self.try_wake(&pages, saved.as_ref())? || {
             shared.release_idle(u64::MAX)?;
-            self.try_wake(&pages, &saved)?
+            self.try_wake(&pages, saved.as_ref())?
         } {
-            saved.clear();
+            *saved = None;
             return Ok(());
         }
         drop(saved);
@@ -232,7 +232,7 @@ impl Pool {
     }
 
     /// Returns false if there is no room.
-    fn try_wake(&self, pages: &[Page], saved: &[Opaque]) -> Result<bool> {
+    fn try_wake(&self, pages: &[Page], saved: Option<&Opaque>) -> Result<bool> {
         let shared = self.shared();
         let begun = shared.state().heap.begin_wake(self.id());
         match begun {
@@ -252,8 +252,8 @@ impl Pool {
                 mapped += 1;
                 shared.backend.grant_access(address, bytes)?;
             }
-            for (&(address, _, _), contents) in pages.iter().zip(saved) {
-                shared.backend.restore(address, contents, shared.settings.deadline)?;
+            if let Some(contents) = saved {
+                shared.backend.restore(contents, shared.settings.deadline)?;
             }
             Ok(true)
         };

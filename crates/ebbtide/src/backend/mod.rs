@@ -93,10 +93,11 @@ pub(crate) trait Backend: Any + Send + Sync {
         patience: Duration,
     ) -> Result<()>;
 
-    /// Copies memory that no stream is using into pinned host memory, and waits for the copy.
-    fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque>;
-    /// Copies back what [`Backend::offload`] saved, and waits for the copy.
-    fn restore(&self, address: u64, saved: &Opaque, patience: Duration) -> Result<()>;
+    /// Copies memory that no stream is using into pinned host memory, and waits at most
+    /// `patience` for each page, which is an address and a size.
+    fn offload(&self, pages: &[(u64, u64)], patience: Duration) -> Result<Opaque>;
+    /// Copies back what [`Backend::offload`] saved, to the same addresses, and waits likewise.
+    fn restore(&self, saved: &Opaque, patience: Duration) -> Result<()>;
 
     /// Stops the stream at this point until the result is dropped.
     fn hold(&self, stream: RawStream) -> Result<Opaque>;

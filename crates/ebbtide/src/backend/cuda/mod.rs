@@ -217,14 +217,14 @@ impl Backend for CudaBackend {
         self.staging.download(stream, from, to, patience)
     }
 
-    fn offload(&self, address: u64, bytes: u64, patience: Duration) -> Result<Opaque> {
+    fn offload(&self, pages: &[(u64, u64)], patience: Duration) -> Result<Opaque> {
         let _entered = self.context.enter_relaxed()?;
-        transfer::offload(&self.context, self.streams.own()?, address, bytes as usize, patience)
+        transfer::offload(&self.context, self.streams.own()?, pages, patience)
     }
 
-    fn restore(&self, address: u64, saved: &Opaque, patience: Duration) -> Result<()> {
+    fn restore(&self, saved: &Opaque, patience: Duration) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        transfer::restore(self.streams.own()?, address, saved, patience)
+        transfer::restore(self.streams.own()?, saved, patience)
     }
 
     fn hold(&self, stream: RawStream) -> Result<Opaque> {

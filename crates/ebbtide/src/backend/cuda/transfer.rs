@@ -207,38 +207,44 @@ impl Drop for Staging {
 
 /// The contents of a sleeping pool.
 struct Saved {
-    address: usize,
+    pages: Vec<SavedPage>,
+    /// One for all the pages, since freeing each takes a thread and may take a wait.
+    memory: Pinned,
+}
+
+struct SavedPage {
+    device: u64,
+    host: usize,
     bytes: usize,
-    _memory: Pinned,
 }
 
 pub(super) fn offload(
     context: &Context,
     stream: RawStream,
-    from: u64,
-    bytes: usize,
+    pages: &[(u64, u64)],
     patience: Duration,
 ) -> Result<Opaque> {
-    let mut memory = Pinned::new(context);
-    let address = memory.allocate(bytes.max(1))?;
-    // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-    unsafe { driver!(cuMemcpyDtoHAsync_v2(address as _, from, bytes, stream.cuda())) }?;
-    drain_once(stream, "offloading a pool", patience)?;
-    Ok(Box::new(Saved { address, bytes, _memory: memory }))
+    let mut saved = Saved { pages: Vec::new(), memory: Pinned::new(context) };
+    for &(device, bytes) in pages {
+        let bytes = bytes as usize;
+        let host = saved.memory.allocate(bytes)?;
+        // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }?;
+        drain_once(stream, "offloading a pool", patience)?;
+        saved.pages.push(SavedPage { device, host, bytes });
+    }
+    Ok(Box::new(saved))
 }
 
-pub(super) fn restore(
-    stream: RawStream,
-    to: u64,
-    saved: &Opaque,
-    patience: Duration,
-) -> Result<()> {
+pub(super) fn restore(stream: RawStream, saved: &Opaque, patience: Duration) -> Result<()> {
     let saved: &Saved = saved.downcast_ref().ok_or_else(|| {
         Error::InvalidArgument("these contents were saved by another backend".to_owned())
     })?;
-    // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-    unsafe { driver!(cuMemcpyHtoDAsync_v2(to, saved.address as _, saved.bytes, stream.cuda())) }?;
-    drain_once(stream, "restoring a pool", patience)
+    saved.pages.iter().try_for_each(|&SavedPage { device, host, bytes }| {
+        // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }?;
+        drain_once(stream, "restoring a pool", patience)
+    })
 }
 
 fn drain(stream: RawStream, event: RawEvent, what: &'static str, patience: Duration) -> Result<()> {

@@ -220,21 +220,28 @@ impl Backend for HostBackend {
         Ok(())
     }
 
-    fn offload(&self, address: u64, bytes: u64, _patience: Duration) -> Result<Opaque> {
-        let mut saved = Vec::<u8>::new();
-        saved
-            .try_reserve_exact(bytes as usize)
-            .map_err(|error| memory::os_error("malloc", error.into()))?;
-        // SAFETY: the range is mapped, and no stream is using it.
-        saved.extend_from_slice(unsafe { Span::new(address, bytes).get() });
-        Ok(Box::new(saved))
+    fn offload(&self, pages: &[(u64, u64)], _patience: Duration) -> Result<Opaque> {
+        let save = |&(address, bytes): &(u64, u64)| {
+            let mut contents = Vec::<u8>::new();
+            contents
+                .try_reserve_exact(bytes as usize)
+                .map_err(|error| memory::os_error("malloc", error.into()))?;
+            // SAFETY: the range is mapped, and no stream is using it.
+            contents.extend_from_slice(unsafe { Span::new(address, bytes).get() });
+            Ok((address, contents))
+        };
+        Ok(Box::new(pages.iter().map(save).collect::<Result<Vec<_>>>()?))
     }
 
-    fn restore(&self, address: u64, saved: &Opaque, _patience: Duration) -> Result<()> {
-        let saved = saved.downcast_ref::<Vec<u8>>();
-        let saved = saved.ok_or_else(|| unknown("offload of address", address))?;
-        // SAFETY: the range is mapped again, and no stream is using it yet.
-        unsafe { Span::new(address, saved.len() as u64).get_mut() }.copy_from_slice(saved);
+    fn restore(&self, saved: &Opaque, _patience: Duration) -> Result<()> {
+        let saved = saved.downcast_ref::<Vec<(u64, Vec<u8>)>>().ok_or_else(|| {
+            Error::InvalidArgument("these contents were saved by another backend".to_owned())
+        })?;
+        for (address, contents) in saved {
+            let page = Span::new(*address, contents.len() as u64);
+            // SAFETY: the range is mapped again, and no stream is using it yet.
+            unsafe { page.get_mut() }.copy_from_slice(contents);
+        }
         Ok(())
     }
 

@@ -43,7 +43,7 @@ impl Drop for Gate {
 }
 
 struct Offloaded {
-    bytes: u64,
+    pages: Vec<(u64, u64)>,
 }
 
 fn unique_id() -> u64 {
@@ -222,18 +222,22 @@ impl Backend for SimBackend {
         Ok(())
     }
 
-    fn offload(&self, address: u64, bytes: u64, _patience: Duration) -> Result<Opaque> {
+    fn offload(&self, pages: &[(u64, u64)], _patience: Duration) -> Result<Opaque> {
         self.machine.call(CallKind::Offload, |state| {
-            state.host_access("an offload", span(address, bytes), Read);
-            Ok(Box::new(Offloaded { bytes }) as Opaque)
+            for &(address, bytes) in pages {
+                state.host_access("an offload", span(address, bytes), Read);
+            }
+            Ok(Box::new(Offloaded { pages: pages.to_vec() }) as Opaque)
         })
     }
 
-    fn restore(&self, address: u64, saved: &Opaque, _patience: Duration) -> Result<()> {
+    fn restore(&self, saved: &Opaque, _patience: Duration) -> Result<()> {
         self.machine.call(CallKind::Restore, |state| {
             let saved = saved.downcast_ref::<Offloaded>();
             let saved = saved.ok_or_else(|| Violation::misuse("a restore of no offload"))?;
-            state.host_access("a restore", span(address, saved.bytes), Write);
+            for &(address, bytes) in &saved.pages {
+                state.host_access("a restore", span(address, bytes), Write);
+            }
             Ok(())
         })
     }

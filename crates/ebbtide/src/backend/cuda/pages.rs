@@ -8,6 +8,8 @@ use crate::{Error, Result};
 
 pub(super) struct Pages {
     context: Context,
+    /// Whether a network card can reach pages that are made for it.
+    rdma: bool,
 }
 
 impl Pages {
@@ -16,7 +18,9 @@ impl Pages {
             let message = "this GPU does not support CUDA's virtual memory management";
             return Err(Error::Unsupported(message.to_owned()));
         }
-        Ok(Self { context: context.clone() })
+        let rdma =
+            context.has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+        Ok(Self { context: context.clone(), rdma })
     }
 
     fn location(&self) -> sys::CUmemLocation {
@@ -27,12 +31,15 @@ impl Pages {
     }
 
     fn properties(&self) -> sys::CUmemAllocationProp {
-        sys::CUmemAllocationProp {
+        let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             location: self.location(),
             // SAFETY: zero is a valid value of each field, and asks for nothing special.
             ..unsafe { std::mem::zeroed() }
-        }
+        };
+        // As `cudaMalloc`'s memory is: the application may register any buffer for RDMA.
+        properties.allocFlags.gpuDirectRDMACapable = self.rdma.into();
+        properties
     }
 
     /// NCCL registers only multiples of the recommended size, itself a multiple of the least.
@@ -83,17 +90,16 @@ impl Pages {
         check("cuMemCreate", code).map(|()| Some(PageHandle(handle)))
     }
 
-    /// What NCCL needs in order to share a page with other processes and with a network card.
+    /// What NCCL needs in order to share a page with other processes.
     fn exportable(&self, try_fabric: bool) -> sys::CUmemAllocationProp {
         type Kind = sys::CUmemAllocationHandleType;
-        let has = |attribute| self.context.has(attribute);
         let mut properties = self.properties();
         properties.requestedHandleTypes = Kind::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-        if try_fabric && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+        if try_fabric
+            && self.context.has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)
+        {
             properties.requestedHandleTypes.0 |= Kind::CU_MEM_HANDLE_TYPE_FABRIC.0;
         }
-        properties.allocFlags.gpuDirectRDMACapable =
-            has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED).into();
         properties
     }
 

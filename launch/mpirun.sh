@@ -32,7 +32,9 @@ if [[ $(mpirun --version 2>&1) == *@(Open MPI|OpenRTE)* ]]; then
     ((EUID != 0)) || options+=(--allow-run-as-root)
     for name in $(compgen -e); do
         case $name in
-            EBBTIDE_* | NCCL_* | LD_LIBRARY_PATH | RUST_LOG) options+=(-x "$name") ;;
+            EBBTIDE_* | NCCL_* | CUDA_* | FI_* | UCX_* | RUST_LOG) options+=(-x "$name") ;;
+            # ebbtide looks for NVIDIA's libraries under each of these.
+            LD_LIBRARY_PATH | PATH | PYTHONPATH | VIRTUAL_ENV | CONDA_PREFIX) options+=(-x "$name") ;;
         esac
     done
 fi

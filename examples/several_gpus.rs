@@ -3,11 +3,11 @@
 use ebbtide::{BackendKind, CommId, Communicator, Reduce, Runtime};
 
 fn main() -> anyhow::Result<()> {
-    let runtimes: Vec<Runtime> = match ebbtide::cuda::device_count() {
-        Ok(gpus @ 1..) => (0..gpus)
+    let runtimes: Vec<Runtime> = match ebbtide::cuda::why_no_gpu()? {
+        None => (0..ebbtide::cuda::device_count()?)
             .map(|gpu| Runtime::builder().backend(BackendKind::Cuda).device(gpu).open())
             .collect::<Result<_, _>>()?,
-        _ => (0..2)
+        Some(_) => (0..2)
             .map(|_| Runtime::builder().backend(BackendKind::Host).open())
             .collect::<Result<_, _>>()?,
     };

@@ -61,8 +61,8 @@ impl Launch {
             )));
         }
         let gpus = match self.backend {
-            BackendKind::Auto => ebbtide::cuda::device_count().unwrap_or(0),
-            BackendKind::Cuda => match ebbtide::cuda::device_count()? {
+            BackendKind::Auto if ebbtide::cuda::why_no_gpu()?.is_some() => 0,
+            BackendKind::Auto | BackendKind::Cuda => match ebbtide::cuda::device_count()? {
                 0 => return Err(gpu::none_visible()),
                 count => count,
             },

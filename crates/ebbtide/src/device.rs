@@ -9,7 +9,8 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BackendKind {
-    /// CUDA if there is a GPU, and the host otherwise.
+    /// CUDA if there is a GPU, and the host if there is no driver or no device. A driver that
+    /// fails is an error.
     #[default]
     Auto,
     /// An NVIDIA GPU, with NCCL.

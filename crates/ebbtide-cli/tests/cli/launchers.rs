@@ -1,5 +1,7 @@
 //! A launcher that cannot be served is an error, never a silent world of one.
 
+use std::process::Command;
+
 use crate::{TINY, assert_nccl_used, column, ebbtide, json, refused, succeeds, transports};
 
 #[test]
@@ -70,4 +72,33 @@ fn each_transport_is_the_one_that_nccl_uses_and_the_output_names() {
         let mut command = ebbtide("doctor --ranks 2 --share-gpu --transport p2p");
         refused(&mut command, "needs NCCL 2.30.3");
     }
+}
+
+#[test]
+fn a_broken_driver_is_an_error_and_no_reason_to_use_the_cpu() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("libcuda.so.1"), "not a library").unwrap();
+    let mut command = ebbtide("all-reduce -b 8 -e 8");
+    let output = command.env("EBBTIDE_LIBRARY_PATH", folder.path()).output().unwrap();
+    assert!(!output.status.success() && crate::stderr(&output).contains("libcuda.so.1"));
+    succeeds(command.args(["--backend", "host"]));
+}
+
+#[test]
+fn the_script_sends_other_nodes_what_finds_libraries_and_tunes_the_network() {
+    let folder = tempfile::tempdir().unwrap();
+    let mpirun = folder.path().join("mpirun");
+    // Prints its arguments, after the words that the script looks for in its version.
+    let write = r#"printf '#!/bin/sh\necho Open MPI "$@"\n' >"$0" && chmod +x "$0""#;
+    succeeds(Command::new("sh").args(["-c", write]).arg(&mpirun));
+    let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+    let sent = "NCCL_DEBUG CUDA_HOME CUDA_PATH CUDA_VISIBLE_DEVICES FI_PROVIDER UCX_TLS PYTHONPATH \
+        VIRTUAL_ENV CONDA_PREFIX";
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../launch/mpirun.sh"));
+    script.args(["2", "doctor"]).env("EBBTIDE", crate::BINARY).env("PATH", path);
+    let arguments = succeeds(script.envs(sent.split(' ').chain(["OTHER"]).map(|name| (name, "1"))));
+    for name in sent.split(' ').chain(["PATH"]) {
+        assert!(arguments.contains(&format!("-x {name} ")), "{name}: {arguments}");
+    }
+    assert!(!arguments.contains("OTHER"), "{arguments}");
 }

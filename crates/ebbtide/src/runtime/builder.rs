@@ -131,10 +131,12 @@ impl Builder {
             BackendKind::Sim => Arc::new(SimBackend::open(self.sim.clone().unwrap_or_default())?),
             // A GPU that is there but will not open is an error, not a reason to run without it.
             BackendKind::Auto => {
-                return Ok(match crate::cuda::device_count() {
-                    Ok(0) => (Arc::new(HostBackend::open()?), "CUDA sees no GPU".into()),
-                    Ok(count) => (Arc::new(cuda()?), format!("CUDA sees {count} GPU(s)")),
-                    Err(error) => (Arc::new(HostBackend::open()?), format!("no GPU: {error}")),
+                return Ok(match crate::cuda::why_no_gpu()? {
+                    Some(reason) => (Arc::new(HostBackend::open()?), reason),
+                    None => {
+                        let count = crate::cuda::device_count()?;
+                        (Arc::new(cuda()?), format!("CUDA sees {count} GPU(s)"))
+                    }
                 });
             }
         };

@@ -30,10 +30,7 @@ fn a_broken_or_wrong_library_is_an_error_that_names_it() -> Outcome {
         assert!(refusal.contains("libnccl.so.2") && refusal.contains("some other library"));
         assert!(matches!(cuda::device_count(), Err(Error::MissingLibrary { .. })));
         assert!(matches!(on_gpu().open(), Err(Error::MissingLibrary { .. })));
-
-        let fallback = Runtime::builder().open()?;
-        assert_eq!(fallback.device().backend, BackendKind::Host);
-        assert!(fallback.backend_reason().contains("libcuda.so.1"));
+        assert!(matches!(Runtime::builder().open(), Err(Error::MissingLibrary { .. })));
         Ok(())
     })
 }

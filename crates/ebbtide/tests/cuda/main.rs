@@ -7,7 +7,9 @@ mod driver;
 mod interop;
 mod loading;
 mod nccl;
+mod pages;
 mod processes;
+mod stand_ins;
 
 use ebbtide::{BackendKind, Builder, Runtime};
 

@@ -74,7 +74,8 @@ pub struct LibraryInfo {
 ///
 /// A copy that is already loaded comes first. Then it tries the folders in
 /// `EBBTIDE_LIBRARY_PATH`, the system's search path, CUDA toolkits, and NVIDIA's pip wheels in the
-/// Python environments that the process can see.
+/// Python environments that the process can see. Of cuBLAS and NVRTC it prefers the driver's own
+/// major version.
 ///
 /// # Errors
 ///
@@ -100,5 +101,20 @@ pub fn device_count() -> Result<usize> {
         Ok(count) => Ok(count as usize),
         Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE => Ok(0),
         Err(error) => Err(driver_error("cuInit", error.0)),
+    }
+}
+
+/// Why this process has no GPU, or `None` if it has one. [`BackendKind::Auto`] takes the host for
+/// these reasons only: there is no driver, the driver is the toolkit's stub, or it sees no device.
+///
+/// # Errors
+///
+/// If there is a driver, but it is damaged, is too old or cannot start.
+///
+/// [`BackendKind::Auto`]: crate::BackendKind::Auto
+pub fn why_no_gpu() -> Result<Option<String>> {
+    match loader::driver_or_device_absent() {
+        None => Ok((device_count()? == 0).then(|| "CUDA sees no GPU".into())),
+        reason => Ok(reason),
     }
 }

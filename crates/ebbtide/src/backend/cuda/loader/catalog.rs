@@ -1,13 +1,13 @@
 //! What each library is called, what it must contain, and how to ask for its version.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_uint};
 
 use super::Handle;
 use crate::backend::cuda::nvml;
 use crate::backend::cuda::public::Library;
 
 pub(super) struct Entry {
-    /// Run-time names, the preferred one first.
+    /// Run-time names, the newest first. If there are several, each ends in its CUDA version.
     pub files: &'static [&'static str],
     /// The name that only a development package provides.
     pub link: &'static str,
@@ -106,6 +106,12 @@ unsafe fn number(handle: Handle, name: &CStr) -> Option<c_int> {
     let status =
         unsafe { handle.function::<unsafe extern "C" fn(*mut c_int) -> c_int>(name)?(&mut value) };
     (status == 0).then_some(value)
+}
+
+/// What the driver's `cuInit` returns, if it has one.
+pub(super) fn start_driver(handle: Handle) -> Option<c_int> {
+    // SAFETY: the signature in cuda.h. The flags must be zero.
+    Some(unsafe { handle.function::<unsafe extern "C" fn(c_uint) -> c_int>(c"cuInit")?(0) })
 }
 
 fn driver_version(handle: Handle) -> Option<String> {

@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use cudarc::driver::sys::CUresult;
+
 use self::catalog::Entry;
 use super::public::Library;
 use crate::{Error, Result};
@@ -92,12 +94,15 @@ pub(super) fn load(library: Library) -> Result<&'static Loaded> {
     if let Some(loaded) = slot.get() {
         return Ok(loaded);
     }
+    let entry = catalog::entry(library);
+    // Before the lock, since it may load the driver.
+    let matching = matching_the_driver(entry);
     let _searching = SEARCHING.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(loaded) = slot.get() {
         return Ok(loaded);
     }
-    let entry = catalog::entry(library);
-    let loaded = find(entry).and_then(|handle| accept(entry, handle)).map_err(|problem| {
+    let found = find(entry, matching).map_err(Unloadable::into_message);
+    let loaded = found.and_then(|handle| accept(entry, handle)).map_err(|problem| {
         Error::MissingLibrary {
             name: entry.files[0].to_owned(),
             detail: format!("{problem}. {}", entry.remedy),
@@ -106,35 +111,85 @@ pub(super) fn load(library: Library) -> Result<&'static Loaded> {
     Ok(slot.get_or_init(|| loaded))
 }
 
-fn find(entry: &Entry) -> Result<Handle, String> {
-    let names = || entry.files.iter().chain([&entry.link]);
+/// Says so if there is no driver, or the driver has no device. It asks `cuInit` directly, which
+/// even a driver or a stub too old for [`load`] can answer.
+pub(super) fn driver_or_device_absent() -> Option<String> {
+    const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
+    const STUB: c_int = CUresult::CUDA_ERROR_STUB_LIBRARY as c_int;
+    match find(catalog::entry(Library::Driver), None).map(catalog::start_driver) {
+        Err(Unloadable::Absent(message)) => Some(format!("no CUDA driver: {message}")),
+        Ok(Some(STUB)) => Some("no CUDA driver: libcuda is the toolkit's stub".into()),
+        Ok(Some(NO_DEVICE)) => Some("CUDA sees no GPU".into()),
+        _ => None,
+    }
+}
+
+/// Of a library's names, that of the driver's own major version. A later one would load, and then
+/// fail at its first use of the GPU.
+fn matching_the_driver(entry: &Entry) -> Option<&'static str> {
+    if entry.files.len() < 2 {
+        return None;
+    }
+    let (major, _) = load(Library::Driver).ok()?.version.split_once('.')?;
+    entry.files.iter().copied().find(|file| file.rsplit('.').next() == Some(major))
+}
+
+/// Each holds the system loader's message.
+enum Unloadable {
+    Absent(String),
+    Broken(String),
+}
+
+impl Unloadable {
+    fn into_message(self) -> String {
+        let (Self::Absent(message) | Self::Broken(message)) = self;
+        message
+    }
+}
+
+fn find(entry: &Entry, preferred: Option<&'static str>) -> Result<Handle, Unloadable> {
+    let mut names = [entry.files, &[entry.link]].concat();
+    names.sort_by_key(|name| Some(*name) != preferred);
     // Two copies of NCCL or cuBLAS in one process do not mix, so the application's comes first.
     let resident = |name| Handle::open(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok();
-    if let Some(handle) = names().find_map(resident) {
+    if let Some(handle) = names.iter().find_map(resident) {
         return Ok(handle);
     }
-
-    let files_in = |folders: Vec<PathBuf>| {
-        folders
-            .into_iter()
-            .flat_map(|folder| names().map(move |name| folder.join(name)))
-            .filter(|file| file.is_file())
-    };
     // A file that the operator chose must not give way to another in silence.
-    if let Some(chosen) = files_in(search::chosen_folders()).next() {
-        return Handle::open(chosen, libc::RTLD_LAZY);
+    if let Some(chosen) = files_in(search::chosen_folders(), &names).next() {
+        return Handle::open(chosen, libc::RTLD_LAZY).map_err(Unloadable::Broken);
     }
 
+    let (first, rest) = names.split_at(usize::from(preferred.is_some()));
+    let candidates =
+        [first, rest].into_iter().filter(|names| !names.is_empty()).flat_map(|names| {
+            let usual = std::iter::once_with(search::usual_folders);
+            names
+                .iter()
+                .map(PathBuf::from)
+                .chain(usual.flat_map(|folders| files_in(folders, names)))
+        });
     let mut problem = None;
-    let usual = std::iter::once_with(search::usual_folders).flat_map(files_in);
-    for file in names().map(PathBuf::from).chain(usual) {
+    for file in candidates {
         match Handle::open(&file, libc::RTLD_LAZY) {
             Ok(handle) => return Ok(handle),
-            Err(message) if file.is_absolute() => problem = Some(message),
-            Err(message) => _ = problem.get_or_insert(message),
+            // A message starts with the file at fault, which is the bare name if none was found.
+            Err(message)
+                if file.is_relative() && message.starts_with(&format!("{}:", file.display())) =>
+            {
+                problem.get_or_insert(Unloadable::Absent(message));
+            }
+            Err(message) => problem = Some(Unloadable::Broken(message)),
         }
     }
-    Err(problem.unwrap_or_default())
+    Err(problem.unwrap_or(Unloadable::Absent(String::new())))
+}
+
+fn files_in(folders: Vec<PathBuf>, names: &[&str]) -> impl Iterator<Item = PathBuf> {
+    folders
+        .into_iter()
+        .flat_map(move |folder| names.iter().map(move |name| folder.join(name)))
+        .filter(|file| file.is_file())
 }
 
 fn accept(entry: &Entry, found: Handle) -> Result<Loaded, String> {

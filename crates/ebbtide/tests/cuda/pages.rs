@@ -1,0 +1,57 @@
+//! What the driver sees of pages, and of a pool that sleeps.
+
+use std::fs;
+
+use ebbtide::cudarc::driver::sys::{self, CUdevice_attribute};
+use ebbtide::{PoolOptions, Sleep};
+
+use crate::processes::in_processes;
+use crate::{MIB, Outcome, on_gpu};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_network_card_can_reach_an_ordinary_page_where_the_gpu_allows_it() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let buffer = runtime.stream()?.alloc::<u8>(1)?;
+        let supported = runtime.cuda_context()?.attribute(
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        )?;
+        // SAFETY: the address is mapped, the pointers are to locals, and the properties are
+        // plain data.
+        let properties = unsafe {
+            let (mut page, mut properties) = (0, std::mem::zeroed());
+            sys::cuMemRetainAllocationHandle(&mut page, buffer.address() as _).result()?;
+            sys::cuMemGetAllocationPropertiesFromHandle(&mut properties, page).result()?;
+            sys::cuMemRelease(page).result()?;
+            properties
+        };
+        assert_eq!(i32::from(properties.allocFlags.gpuDirectRDMACapable), supported);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn waking_beside_a_busy_stream_leaves_one_thread_however_many_pages() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().set("page_size", "2MiB").open()?;
+        let (stream, busy) = (runtime.stream()?, runtime.stream()?);
+        let pool = runtime.pool(PoolOptions::new("weights"))?;
+        let values: Vec<u32> = (0..16 * MIB as u32).collect();
+        let mut weights = pool.alloc::<u32>(&stream, values.len())?;
+        stream.write(&values, &mut weights)?;
+        pool.sleep(Sleep::Offload)?;
+
+        // Freeing pinned memory waits for every stream, so each thread that does it is still there.
+        let gate = busy.hold()?;
+        pool.wake()?;
+        let names = fs::read_dir("/proc/self/task")?
+            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        let freeing = names.filter(|name| name.trim() == "ebbtide-unpin").count();
+        drop(gate);
+        assert!(freeing <= 1, "{freeing} threads");
+        assert!(stream.read(&weights)? == values);
+        Ok(())
+    })
+}

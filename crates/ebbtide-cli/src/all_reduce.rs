@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use ebbtide::parse_size;
 use ebbtide_launch::Launch;
 use ebbtide_tp::all_reduce::{Benchmark, Growth, Report, parse_dtypes, parse_ops};
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
     let shows_table = !args.json.as_deref().is_some_and(output::is_stdout);
     let report = job.run(|rank| {
         if rank.index() == 0 {
-            args.json.as_deref().map(output::check_path).transpose()?;
+            output::check(&args.json, &[])?;
         }
         let show = |report: &Report| {
             if shows_table && rank.index() == 0 {
@@ -87,10 +87,10 @@ pub fn run(args: Args) -> Result<()> {
         anyhow::Ok(benchmark.run(rank, &show)?)
     })?;
     let Some(report) = report else { return Ok(()) };
-    args.json.as_deref().map(|path| output::write_json(path, &report)).transpose()?;
-    if shows_table {
-        output::print(report.footer())?;
-    }
-    ensure!(report.wrong() == 0, "{} elements were wrong", report.wrong());
-    Ok(())
+    let outcomes = [
+        args.json.as_deref().map(|path| output::write_json(path, &report)),
+        shows_table.then(|| output::print(report.footer())),
+        (report.wrong() > 0).then(|| Err(anyhow!("{} elements were wrong", report.wrong()))),
+    ];
+    output::all(outcomes.into_iter().flatten())
 }

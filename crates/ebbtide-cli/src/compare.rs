@@ -130,11 +130,18 @@ impl Args {
         self.json.iter().chain(&self.html).chain(&self.svg).map(PathBuf::as_path)
     }
 
+    fn snapshot_path(&self, mode: &str) -> Option<PathBuf> {
+        self.snapshot.as_ref().map(|folder| folder.join(format!("{mode}.pickle")))
+    }
+
     fn prepare_paths(&self) -> Result<()> {
         if let Some(folder) = &self.snapshot {
             std::fs::create_dir_all(folder).with_context(|| BadPath(folder.clone()))?;
         }
-        self.files().try_for_each(output::check_path)
+        let modes = if self.modes.is_empty() { Mode::ALL } else { &self.modes };
+        let snapshots = modes.iter().filter_map(|mode| self.snapshot_path(mode.name()));
+        let inputs: Vec<_> = self.requests.as_deref().into_iter().collect();
+        output::check(self.files().map(PathBuf::from).chain(snapshots), &inputs)
     }
 
     /// Writes all that it can, so that one bad path does not lose the run.
@@ -149,12 +156,11 @@ impl Args {
             self.svg.iter().map(|path| output::write(path, &report.page().peak_chart_svg())),
         );
         for mode in &report.modes {
-            if let (Some(folder), Some(snapshot)) = (&self.snapshot, &mode.snapshot) {
-                let path = folder.join(format!("{}.pickle", mode.name));
-                outcomes.push(Recording::from(snapshot).save(path).map_err(Into::into));
+            if let (Some(path), Some(snapshot)) = (self.snapshot_path(&mode.name), &mode.snapshot) {
+                outcomes.push(Recording::from(snapshot).save(&path).context(BadPath(path)));
             }
         }
-        outcomes.into_iter().collect()
+        output::all(outcomes)
     }
 }
 

@@ -26,19 +26,19 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let inputs: Vec<&Path> =
         [&args.file].into_iter().chain(&args.later).map(AsRef::as_ref).collect();
-    check_outputs(args.reports.paths().chain(&args.perfetto), &inputs)?;
+    output::check(args.reports.paths().chain(&args.perfetto), &inputs)?;
     let earlier = args.later.as_ref().map(|_| open(&args.file)).transpose()?;
     let recording = open(args.later.as_ref().unwrap_or(&args.file))?;
     let inspection = match &earlier {
         Some(earlier) => recording.inspect_since(earlier),
         None => recording.inspect(),
     };
-    if let Some(path) = &args.perfetto {
-        output::stream(path, |out| recording.write_perfetto(out))?;
-    }
+    let perfetto = (args.perfetto.as_ref())
+        .map_or(Ok(()), |path| output::stream(path, |out| recording.write_perfetto(out)));
     let title = inputs.iter().map(|path| name(path)).collect::<Vec<_>>().join(" to ");
     let stdout_is_taken = args.perfetto.as_deref().is_some_and(output::is_stdout);
-    args.reports.write(&inspection, || inspection.html(&title), stdout_is_taken)
+    let reports = args.reports.write(&inspection, || inspection.html(&title), stdout_is_taken);
+    output::all([perfetto, reports])
 }
 
 /// The outputs that `inspect` and `replay` share.
@@ -63,32 +63,14 @@ impl Reports {
         html: impl FnOnce() -> String,
         stdout_is_taken: bool,
     ) -> Result<()> {
-        if !stdout_is_taken && !self.paths().any(|path| output::is_stdout(path)) {
-            output::print(result)?;
-        }
-        if let Some(path) = &self.json {
-            output::write_json(path, result)?;
-        }
-        self.html.as_ref().map_or(Ok(()), |path| output::write(path, &html()))
+        let prints = !stdout_is_taken && !self.paths().any(|path| output::is_stdout(path));
+        let outcomes = [
+            prints.then(|| output::print(result)),
+            self.json.as_ref().map(|path| output::write_json(path, result)),
+            self.html.as_ref().map(|path| output::write(path, &html())),
+        ];
+        output::all(outcomes.into_iter().flatten())
     }
-}
-
-/// Refuses an output that cannot be written, or that would replace an input or another output.
-pub fn check_outputs<'a>(
-    outputs: impl Iterator<Item = &'a PathBuf>,
-    inputs: &[&Path],
-) -> Result<()> {
-    let mut taken: Vec<_> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
-    for path in outputs {
-        output::check_path(path)?;
-        let resolved = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        if taken.contains(&resolved) {
-            let cause = anyhow::anyhow!("it is already an input or another output");
-            return Err(cause.context(output::BadPath(path.clone())));
-        }
-        taken.push(resolved);
-    }
-    Ok(())
 }
 
 pub fn open(path: &Path) -> Result<Recording> {

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
 /// An output path that cannot be written. It makes the exit status 2.
@@ -61,13 +62,54 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, &serde_json::to_string_pretty(value)?)
 }
 
-/// Refuses a path with no folder, or one that is a folder, before a long run is spent on it.
-pub fn check_path(path: &Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let checked = match folder.unwrap_or(Path::new(".")).metadata() {
-        Ok(_) if path.is_dir() && !is_stdout(path) => Err(io::ErrorKind::IsADirectory.into()),
-        Ok(folder) if !folder.is_dir() => Err(io::ErrorKind::NotADirectory.into()),
-        other => other.map(drop),
-    };
-    checked.with_context(|| BadPath(path.to_owned()))
+/// Reports every failure among steps that have all been tried. The last decides the exit status.
+pub fn all(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let last = outcomes.into_iter().filter_map(Result::err).reduce(|earlier, later| {
+        note(format_args!("error: {earlier:#}"));
+        later
+    });
+    last.map_or(Ok(()), Err)
+}
+
+/// Refuses an output that cannot be written, or that would replace an input or another output,
+/// before a long run is spent on it.
+pub fn check(outputs: impl IntoIterator<Item = impl AsRef<Path>>, inputs: &[&Path]) -> Result<()> {
+    let inputs = inputs.iter().map(|path| or_stream(path, "/dev/stdin"));
+    let mut taken: Vec<_> = inputs.filter(|path| path.is_file()).filter_map(Place::of).collect();
+    let nowhere = Place::of(Path::new("/dev/null"));
+    for path in outputs {
+        let path = path.as_ref();
+        if !is_stdout(path) {
+            ebbtide_trace::check_writable(path).with_context(|| BadPath(path.to_owned()))?;
+        }
+        let place = Place::of(or_stream(path, "/dev/stdout"));
+        if place != nowhere && place.as_ref().is_some_and(|place| taken.contains(place)) {
+            let cause = anyhow!("it is already an input or another output");
+            return Err(cause.context(BadPath(path.to_owned())));
+        }
+        taken.extend(place);
+    }
+    Ok(())
+}
+
+/// The shell may have put a file behind `-`.
+fn or_stream<'a>(path: &'a Path, stream: &'static str) -> &'a Path {
+    if path == Path::new("-") { Path::new(stream) } else { path }
+}
+
+/// Where a path leads, however it is spelt.
+#[derive(PartialEq)]
+enum Place {
+    Existing { device: u64, inode: u64 },
+    New(PathBuf),
+}
+
+impl Place {
+    fn of(path: &Path) -> Option<Self> {
+        if let Ok(file) = path.metadata() {
+            return Some(Self::Existing { device: file.dev(), inode: file.ino() });
+        }
+        let folder = std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?;
+        Some(Self::New(folder.join(path.file_name()?)))
+    }
 }

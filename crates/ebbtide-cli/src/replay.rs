@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use ebbtide::{BackendKind, Runtime};
 
-use crate::inspect::{Reports, check_outputs, name, open};
+use crate::inspect::{Reports, name, open};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    check_outputs(args.reports.paths(), &[&args.file])?;
+    output::check(args.reports.paths(), &[&args.file])?;
     let recording = open(&args.file)?;
     let runtime = Runtime::builder().backend(args.backend).open()?;
     let replay = recording.replay(&runtime, args.device);

@@ -24,7 +24,7 @@ pub use diagnose::{
 };
 pub use error::Error;
 pub use export::save_on_out_of_memory;
-pub use file::write_whole;
+pub use file::{check_writable, write_whole};
 pub use recording::Recording;
 pub use replay::Replay;
 pub use timeline::Sample;

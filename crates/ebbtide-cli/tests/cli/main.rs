@@ -5,6 +5,7 @@ mod compare;
 mod launchers;
 #[cfg(feature = "mpi")]
 mod mpirun;
+mod outputs;
 mod settings;
 
 use std::process::{Command, Output};

@@ -44,7 +44,7 @@ pub fn save_on_out_of_memory(runtime: &Runtime, path: impl Into<PathBuf>) {
 impl From<&Snapshot> for Recording {
     fn from(snapshot: &Snapshot) -> Self {
         let mut converter = Converter::default();
-        let mut device = Device::default();
+        let mut device = Device { frees_name_allocation: true, ..Device::default() };
         for segment in snapshot.segments.iter().filter(|segment| !segment.asleep) {
             device.segments.push(converter.segment(segment));
         }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::names::Name;
+use crate::names::{Name, Stack};
 use crate::ranges::Ranges;
 use crate::recording::{Action, Device, Event, Holder, Origin};
 
@@ -78,6 +78,7 @@ impl<'a> Ledger<'a> {
                 .events
                 .iter()
                 .any(|event| event.action == Action::FreeRequested),
+            frees_name_allocation: device.frees_name_allocation,
             ..Pairing::default()
         };
         let mut collectives = device.collectives.iter().peekable();
@@ -141,6 +142,7 @@ struct Pairing {
     newest: Option<usize>,
     /// PyTorch can be told to skip `free_requested`.
     records_requests: bool,
+    frees_name_allocation: bool,
 }
 
 impl Pairing {
@@ -157,9 +159,13 @@ impl Pairing {
         self.lives.len() - 1
     }
 
-    /// The stack on a free is not always the allocation's, but it is the best clue there is.
+    /// Adds a block that is known only from its free.
     fn add_older(&mut self, event: &Event) -> usize {
-        self.add(event.address, event.size, event.origin, 0)
+        let mut origin = event.origin;
+        if !self.frees_name_allocation || origin.stack.is_empty() {
+            origin.stack = Stack::BEFORE_HISTORY;
+        }
+        self.add(event.address, event.size, origin, 0)
     }
 
     fn event(&mut self, event: &Event, now: Moment) {
@@ -228,10 +234,13 @@ impl Pairing {
             let index = self.open.get(&block.address).copied().unwrap_or_else(|| {
                 let index = self.add(block.address, block.requested, block.origin, 0);
                 self.lives[index].dropped = if block.pending { 0 } else { NEVER };
+                if block.origin.stack.is_empty() && !device.events.is_empty() {
+                    self.lives[index].origin.stack = Stack::BEFORE_HISTORY;
+                }
                 index
             });
             // `context="state"` keeps stacks on blocks and none on events.
-            if self.lives[index].origin.stack == Default::default() {
+            if self.lives[index].origin.stack.is_empty() && !block.origin.stack.is_empty() {
                 self.lives[index].origin.stack = block.origin.stack;
             }
             self.hold(index, block.holder.as_deref());

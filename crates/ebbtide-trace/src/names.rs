@@ -33,6 +33,15 @@ pub(crate) struct FrameId(u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Stack(u32);
 
+impl Stack {
+    /// Stands for the stack of an allocation that the history no longer has. It has no frames.
+    pub const BEFORE_HISTORY: Self = Self(1);
+
+    pub fn is_empty(self) -> bool {
+        self == Self::default() || self == Self::BEFORE_HISTORY
+    }
+}
+
 #[derive(Debug)]
 struct Table<T> {
     values: Vec<T>,
@@ -70,6 +79,7 @@ impl Default for Names {
         let mut names = Self { strings: Table::new(), frames: Table::new(), stacks: Table::new() };
         names.name("");
         names.stack(&[]);
+        names.stacks.values.push([].into()); // `Stack::BEFORE_HISTORY`
         names
     }
 }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use serde_json::{Value, json};
 
 use crate::Recording;
+use crate::diagnose::Sites;
 use crate::ledger::Ledger;
 use crate::recording::{Action, Device, Event};
 use crate::units::Bytes;
@@ -87,19 +88,20 @@ impl<'a> Tracks<'a> {
                 json!({"ph": "M", "name": "thread_name", "tid": track + 1, "args": {"name": name}}),
             )?;
         }
+        let mut sites = Sites::new(&self.recording.names);
         for (level, event) in self.ledger.levels() {
             let time = self.time(level.moment);
             let bytes = json!({"live": level.in_use, "pending": level.withheld, "reserved": level.reserved});
             emit(json!({"ph": "C", "name": "bytes", "ts": time, "args": bytes}))?;
             if let Some(event) = event {
-                emit(self.instant(event, time))?;
+                emit(self.instant(event, time, &mut sites))?;
             }
         }
         self.write_collectives(emit)?;
         self.write_withheld(emit)
     }
 
-    fn instant(&self, event: &Event, time: u64) -> Value {
+    fn instant(&self, event: &Event, time: u64, sites: &mut Sites<'_>) -> Value {
         let name = match event.action {
             Action::Allocate => "alloc",
             Action::FreeRequested => "free requested",
@@ -119,8 +121,8 @@ impl<'a> Tracks<'a> {
         if !event.origin.tag.is_empty() {
             args["tag"] = names[event.origin.tag].into();
         }
-        if let Some(frame) = names[event.origin.stack].first().map(|&id| names[id]) {
-            args["frame"] = format!("{}:{}", &names[frame.file], frame.line).into();
+        if let Some(site) = sites.brief_label(event.origin.stack) {
+            args["frame"] = site.into();
         }
         let track = if is_on_stream(event) {
             self.by_stream[&event.origin.stream]

@@ -36,6 +36,8 @@ pub(crate) struct Device {
     pub events: Vec<Event>,
     /// Ordered by position.
     pub collectives: Vec<Collective>,
+    /// Whether a free has the stack of its allocation, as in ebbtide, and not a stack of its own.
+    pub frees_name_allocation: bool,
 }
 
 #[derive(Debug, Default)]
@@ -140,10 +142,22 @@ impl Recording {
         if self.ebbtide.is_some() { "ebbtide" } else { "PyTorch" }
     }
 
+    /// How to turn that allocator's history on.
+    pub(crate) fn how_to_record(&self) -> &'static str {
+        match self.ebbtide {
+            Some(_) => "Open the runtime with `history` on.",
+            None => "Call `torch.cuda.memory._record_memory_history()` before the job starts.",
+        }
+    }
+
     /// The device asked for, or else the one with the longest history, then the most memory.
     pub(crate) fn device(&self, wanted: Option<u32>) -> Result<(u32, &Device)> {
-        static IDLE: Device =
-            Device { segments: Vec::new(), events: Vec::new(), collectives: Vec::new() };
+        static IDLE: Device = Device {
+            segments: Vec::new(),
+            events: Vec::new(),
+            collectives: Vec::new(),
+            frees_name_allocation: false,
+        };
         let Some(wanted) = wanted else {
             let reserved = |device: &Device| device.segments.iter().map(|s| s.size).sum::<u64>();
             let busiest =

@@ -8,11 +8,14 @@ use serde::Serialize;
 use crate::error::{Error, Result};
 use crate::ledger::Ledger;
 use crate::trace::{self, Op, Trace};
+use crate::units::Bytes;
 use crate::{Recording, Sample, timeline};
 
 const JSON_VERSION: u32 = 1;
 /// PyTorch's own stream pools hold this many. Beyond it, recorded streams share.
 const MOST_STREAMS: usize = 128;
+/// One part in this many of the recorded peak is enough to skew the comparison.
+const NOTICEABLE: u64 = 10;
 
 /// What ebbtide reserves for a recorded job. It displays as a report, and serialises as JSON.
 ///
@@ -53,6 +56,8 @@ pub struct Replay {
     pub first_pass_ms: f64,
     /// The second pass's time for each allocation or free.
     pub ns_per_op: f64,
+    /// Why the figures may mislead, and what was not played.
+    pub warnings: Vec<String>,
     #[serde(skip)]
     pub(crate) recorded_timeline: Vec<Sample>,
     #[serde(skip)]
@@ -99,9 +104,37 @@ impl Recording {
                 0 => 0.0,
                 ops => second_pass.as_nanos() as f64 / ops as f64,
             },
+            warnings: self.replay_warnings(&ledger, &trace),
             recorded_timeline,
             reserved_timeline,
         })
+    }
+
+    fn replay_warnings(&self, ledger: &Ledger<'_>, trace: &Trace) -> Vec<String> {
+        let (mut warnings, producer) = (Vec::new(), self.producer());
+        let at_start = ledger.levels().next().map_or(0, |(level, _)| level.reserved);
+        let inherited = at_start.saturating_sub(trace.peak_live_bytes);
+        if trace.allocations == trace.older_blocks {
+            warnings.push(format!(
+                "No history of allocations was recorded, so the figures do not compare: {producer}'s comes from a whole run, and the replay has only the blocks that were left. {}",
+                self.how_to_record(),
+            ));
+        } else if inherited > trace.recorded_peak_reserved_bytes / NOTICEABLE {
+            warnings.push(format!(
+                "When the history began, {producer} already held {} more than the history ever uses. What needed it is not replayed, so the figures do not compare. Record from the start of the job, with room for every event.",
+                Bytes(inherited),
+            ));
+        }
+        let others = self.devices.keys().filter(|&&ordinal| ordinal != trace.device);
+        let others: Vec<_> = others.map(u32::to_string).collect();
+        if !others.is_empty() {
+            warnings.push(format!(
+                "Only device {} was played, and the other devices were left out: {}. Choose one with `--device`.",
+                trace.device,
+                others.join(", "),
+            ));
+        }
+        warnings
     }
 }
 

@@ -4,6 +4,7 @@
 mod case;
 mod driver;
 mod finding;
+mod frames;
 mod leak;
 mod oom;
 mod sites;
@@ -14,6 +15,7 @@ mod withheld;
 use serde::Serialize;
 
 pub use finding::{Finding, FindingKind};
+pub(crate) use sites::Sites;
 pub use split::Split;
 pub use usage::{Growth, SiteGrowth, SiteUsage};
 
@@ -21,7 +23,6 @@ use crate::ledger::{Ledger, Life};
 use crate::units::{Bytes, Count, counted};
 use crate::{Recording, Sample, timeline};
 use case::Case;
-use sites::Sites;
 
 const JSON_VERSION: u32 = 1;
 
@@ -50,6 +51,8 @@ pub struct Inspection {
     pub peak_reserved_bytes: u64,
     /// What is wrong, by device. Empty for a healthy run.
     pub findings: Vec<Finding>,
+    /// What the snapshot cannot show or settle, and what to record next.
+    pub warnings: Vec<String>,
     /// Each device that has memory or history.
     pub devices: Vec<DeviceUsage>,
     /// What grew since an earlier snapshot, if one was given.
@@ -86,7 +89,10 @@ impl Recording {
         let mut sites = Sites::new(&self.names);
         let page_bytes =
             self.ebbtide.as_ref().map_or(split::PYTORCH_PAGE_BYTES, |ours| ours.page_bytes);
-        let (mut findings, mut devices) = (Vec::new(), Vec::new());
+        let (mut findings, mut warnings, mut devices) = (Vec::new(), Vec::new(), Vec::new());
+        if self.devices.values().all(|device| device.events.is_empty()) {
+            warnings.push(format!("No history was recorded, so the peak is the snapshot's one moment, and growth cannot be seen. {}", self.how_to_record()));
+        }
         for (&ordinal, device) in &self.devices {
             let case = Case::new(self, ordinal, Ledger::new(device));
             let peak = Split::at(&case.ledger, case.peak, page_bytes);
@@ -122,6 +128,7 @@ impl Recording {
             peak_withheld_bytes: most(|device| device.peak_withheld_bytes),
             peak_reserved_bytes: most(|device| device.peak_reserved_bytes),
             findings,
+            warnings,
             devices,
             growth: None,
         }

@@ -2,33 +2,36 @@
 
 use foldhash::HashMap;
 
-use crate::names::{Frame, Name, Names, Stack};
+use super::frames::{Layer, Native, layer};
+use crate::names::{Frame, FrameId, Name, Names, Stack};
 use crate::recording::Origin;
 
 pub(super) const UNKNOWN: &str = "(no stack)";
+const OLDER: &str = "(older than the history)";
 /// The most frames that a finding shows.
 const MOST_FRAMES: usize = 24;
 
 /// A call site: the most telling frame of a stack, and the tag in force.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Site {
-    frame: Option<Frame>,
+    place: Place,
     tag: Name,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Place {
+    #[default]
+    Unknown,
+    BeforeHistory,
+    Line(Frame),
+    /// The first function seen that has this [`Native`] meaning, so that overloads are one site.
+    Native(Name),
 }
 
 impl Site {
     pub fn is_known(self) -> bool {
-        self != Self::default()
+        !self.tag.is_empty() || !matches!(self.place, Place::Unknown | Place::BeforeHistory)
     }
-}
-
-/// Whose code a frame is in, from the most telling to the least.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Layer {
-    Program,
-    Library,
-    Framework,
-    Runtime,
 }
 
 /// How far a stack says that the program was setting itself up.
@@ -42,48 +45,94 @@ pub(super) enum Setup {
     Yes,
 }
 
-pub(super) struct Sites<'a> {
-    pub names: &'a Names,
-    stacks: HashMap<Stack, (Option<Frame>, Setup)>,
-    frames: HashMap<Frame, (Layer, Setup)>,
+/// What one frame says.
+#[derive(Clone, Copy)]
+struct Clue<'a> {
+    frame: Frame,
+    layer: Layer,
+    native: Option<Native<'a>>,
+    setup: Setup,
+}
+
+pub(crate) struct Sites<'a> {
+    names: &'a Names,
+    stacks: HashMap<Stack, (Place, Setup)>,
+    clues: HashMap<FrameId, Clue<'a>>,
+    natives: HashMap<Native<'a>, Name>,
 }
 
 impl<'a> Sites<'a> {
     pub fn new(names: &'a Names) -> Self {
-        Self { names, stacks: HashMap::default(), frames: HashMap::default() }
+        let stacks = [(Stack::BEFORE_HISTORY, (Place::BeforeHistory, Setup::No))];
+        let stacks = stacks.into_iter().collect();
+        Self { names, stacks, clues: HashMap::default(), natives: HashMap::default() }
     }
 
-    pub fn of(&mut self, origin: Origin) -> Site {
-        Site { frame: self.judge(origin.stack).0, tag: origin.tag }
+    pub(super) fn of(&mut self, origin: Origin) -> Site {
+        Site { place: self.judge(origin.stack).0, tag: origin.tag }
     }
 
-    pub fn setup(&mut self, origin: Origin) -> Setup {
+    pub(super) fn setup(&mut self, origin: Origin) -> Setup {
         self.judge(origin.stack).1
     }
 
-    fn judge(&mut self, stack: Stack) -> (Option<Frame>, Setup) {
+    fn clues(&mut self, stack: Stack) -> Vec<Clue<'a>> {
         let names = self.names;
-        *self.stacks.entry(stack).or_insert_with(|| {
-            let mut most_setup = Setup::No;
-            let best = names[stack].iter().map(|&id| names[id]).min_by_key(|&frame| {
-                let (function, file) = (&names[frame.function], &names[frame.file]);
-                let judged = *self
-                    .frames
-                    .entry(frame)
-                    .or_insert_with(|| (layer(function, file), setup(function)));
-                most_setup = most_setup.max(judged.1);
-                judged.0
-            });
-            (best, most_setup)
-        })
+        let read = |&id: &FrameId| {
+            let frame = names[id];
+            let function = &names[frame.function];
+            let layer = layer(function, &names[frame.file], frame.line);
+            Clue { frame, layer, native: Native::of(function), setup: setup(function) }
+        };
+        names[stack].iter().map(|&id| *self.clues.entry(id).or_insert_with_key(read)).collect()
     }
 
-    pub fn label(&self, site: Site) -> String {
-        match (site.frame.map(|frame| self.frame_label(frame)), &self.names[site.tag]) {
+    fn judge(&mut self, stack: Stack) -> (Place, Setup) {
+        if let Some(&judged) = self.stacks.get(&stack) {
+            return judged;
+        }
+        let clues = self.clues(stack);
+        let setup = clues.iter().map(|clue| clue.setup).max().unwrap_or_default();
+        let judged = (self.place(&clues), setup);
+        self.stacks.insert(stack, judged);
+        judged
+    }
+
+    fn place(&mut self, clues: &[Clue<'a>]) -> Place {
+        // Whatever called the engine is the same for a whole backward pass, and tells nothing.
+        let autograd = |clue: &Clue| matches!(clue.native, Some(Native::Node(_) | Native::Engine));
+        let clues = clues.split_inclusive(autograd).next().unwrap_or_default();
+        let lines = clues.iter().filter(|clue| clue.layer != Layer::Runtime);
+        if let Some(best) = lines.min_by_key(|clue| clue.layer) {
+            return Place::Line(best.frame);
+        }
+        match clues.iter().rev().find_map(|clue| Some((clue.native?, clue.frame.function))) {
+            Some((native, name)) => Place::Native(*self.natives.entry(native).or_insert(name)),
+            None => Place::Unknown,
+        }
+    }
+
+    pub(super) fn label(&self, site: Site) -> String {
+        let place = match site.place {
+            Place::Unknown => None,
+            Place::BeforeHistory => Some(OLDER.into()),
+            Place::Line(frame) => Some(self.frame_label(frame)),
+            Place::Native(function) => Native::of(&self.names[function]).map(Native::label),
+        };
+        match (place, &self.names[site.tag]) {
             (None, "") => UNKNOWN.into(),
             (None, tag) => tag.into(),
-            (Some(frame), "") => frame,
-            (Some(frame), tag) => format!("{tag}: {frame}"),
+            (Some(place), "") => place,
+            (Some(place), tag) => format!("{tag}: {place}"),
+        }
+    }
+
+    /// The site as `file:line`, or by name if it is native.
+    pub fn brief_label(&mut self, stack: Stack) -> Option<String> {
+        match self.judge(stack).0 {
+            Place::Unknown => None,
+            Place::Line(frame) => Some(format!("{}:{}", &self.names[frame.file], frame.line)),
+            place => Some(self.label(Site { place, tag: Name::default() })),
         }
     }
 
@@ -95,53 +144,13 @@ impl<'a> Sites<'a> {
         }
     }
 
-    /// A stack from its innermost frame above the language runtime.
-    pub fn stack_labels(&self, stack: Stack) -> Vec<String> {
-        let frames = self.names[stack].iter().map(|&id| self.names[id]);
-        frames
-            .filter(|frame| {
-                layer(&self.names[frame.function], &self.names[frame.file]) != Layer::Runtime
-            })
-            .take(MOST_FRAMES)
-            .map(|frame| self.frame_label(frame))
-            .collect()
-    }
-}
-
-fn layer(function: &str, file: &str) -> Layer {
-    const NATIVE: [&str; 8] = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".S", ".so"];
-    const RUST_RUNTIME: [&str; 5] = ["std::", "core::", "alloc::", "ebbtide::", "ebbtide_core::"];
-    const FRAMEWORKS: [&str; 4] = ["torch", "torchvision", "functorch", "triton"];
-    const INSTALLED: [&str; 4] =
-        ["site-packages/", "dist-packages/", ".cargo/registry/", ".cargo/git/"];
-
-    let file = file.replace('\\', "/");
-    let installed = INSTALLED.iter().find_map(|folder| Some(file.rsplit_once(folder)?.1));
-    let package = installed.unwrap_or(&file).split_once('/').map_or("", |(package, _)| package);
-    let path = function.trim_start_matches('<');
-    let launcher = file == "<string>"
-        || (file.contains("/bin/") && !file.ends_with(".py") && !file.ends_with(".rs"));
-    if matches!(&*file, "" | "??" | "???")
-        || NATIVE.iter().any(|ending| file.ends_with(ending))
-        || file.contains(".so.")
-        || file.starts_with("/rustc/")
-        || RUST_RUNTIME.iter().any(|root| path.starts_with(root))
-    {
-        Layer::Runtime
-    } else if FRAMEWORKS.contains(&package)
-        || file.contains("pytorch/torch/")
-        || file.contains("/torch/nn/")
-        || file.contains("/torchinductor_")
-        || file.starts_with("<frozen")
-        || file.starts_with("<eval_with_key")
-        || launcher
-        || (installed.is_none() && file.contains("/lib/python3"))
-    {
-        Layer::Framework
-    } else if installed.is_some() {
-        Layer::Library
-    } else {
-        Layer::Program
+    /// A stack's lines of source and autograd nodes, innermost first.
+    pub(super) fn stack_labels(&mut self, stack: Stack) -> Vec<String> {
+        let labels = self.clues(stack).into_iter().filter_map(|clue| match clue.native {
+            Some(node @ Native::Node(_)) => Some(node.label()),
+            _ => (clue.layer != Layer::Runtime).then(|| self.frame_label(clue.frame)),
+        });
+        labels.take(MOST_FRAMES).collect()
     }
 }
 

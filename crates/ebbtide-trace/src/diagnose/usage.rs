@@ -119,7 +119,9 @@ impl Holdings {
         for device in recording.devices.values() {
             holdings.reserved += device.segments.iter().map(|segment| segment.size).sum::<u64>();
             for life in Ledger::new(device).lives.iter().filter(|life| life.ended == NEVER) {
-                let site = sites.of(life.origin);
+                // A block with no stack may be older than one history and within the other.
+                let site = Some(sites.of(life.origin)).filter(|site| site.is_known());
+                let site = site.unwrap_or_default();
                 let (bytes, blocks) = holdings.sites.entry(sites.label(site)).or_default();
                 *bytes += life.size;
                 *blocks += 1;

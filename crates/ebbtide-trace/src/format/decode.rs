@@ -81,6 +81,7 @@ impl Decoder<'_> {
         }
         for device in self.devices.values_mut() {
             device.collectives.sort_by_key(|collective| collective.position);
+            device.frees_name_allocation = ours.is_some();
         }
         Ok(ours)
     }
@@ -179,9 +180,18 @@ impl Decoder<'_> {
 
     /// Returns where the block ends, since older PyTorch gives blocks no address.
     fn block(&mut self, dict: Value, start: u64, segment: &mut Segment) -> Result<u64> {
-        let keys =
-            ["address", "size", "requested_size", "state", "frames", "stream", "tag", "held_by"];
-        let [address, size, requested, state, frames, stream, tag, holder] =
+        let keys = [
+            "address",
+            "size",
+            "requested_size",
+            "state",
+            "frames",
+            "stream",
+            "tag",
+            "held_by",
+            "history",
+        ];
+        let [address, size, mut requested, state, mut frames, stream, tag, holder, history] =
             self.reader.fields(dict, keys)?;
         let (address, size) = (self.reader.optional(address).unwrap_or(start), self.size(size)?);
         let end = address.saturating_add(size);
@@ -191,6 +201,12 @@ impl Decoder<'_> {
             b"" => return Err(state.is_not("a string")),
             _ => false,
         };
+        // Up to PyTorch 2.0, a block lists its tenants. One that is in use has only its own.
+        if frames.is_absent()
+            && let Some(&tenant) = self.reader.list(history)?.first()
+        {
+            [requested, frames] = self.reader.fields(tenant, ["real_size", "frames"])?;
+        }
         let origin = Origin {
             stream: self.reader.optional(stream).unwrap_or(segment.stream),
             stack: self.reader.stack(frames)?,

@@ -239,8 +239,10 @@ type Put = fn(&mut Document, Value, &[Value]) -> Result<()>;
 fn counted<'a, const N: usize>(input: &'a mut Input<'_>) -> Result<&'a [u8]> {
     let count = input.unsigned::<N>()?;
     if count > Limits::STRING_BYTES {
-        let (count, limit) = (Bytes(count), Bytes(Limits::STRING_BYTES));
-        return Err(Error::TooLarge(format!("a string of {count} exceeds the limit of {limit}")));
+        let (count, limit) = (Count(count), Bytes(Limits::STRING_BYTES));
+        return Err(Error::TooLarge(format!(
+            "a string of {count} bytes exceeds the limit of {limit}"
+        )));
     }
     input.take(count as usize)
 }

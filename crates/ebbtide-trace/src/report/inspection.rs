@@ -5,12 +5,11 @@ use std::fmt;
 use super::area::{ALLOCATIONS, Area};
 use super::axis::{Axis, Drawing};
 use super::bars::{self, Bar};
-use super::markup::{Text, card, page, section, table, tiles};
-use super::terminal::{bar, wrapped};
+use super::markup::{Text, card, page, section, table, tiles, warnings, with_code};
+use super::terminal::{self, bar, wrapped};
 use crate::units::{Bytes, Count, counted};
 use crate::{DeviceUsage, Finding, Growth, Inspection};
 
-const NO_FINDINGS: &str = "No findings: nothing here looks wrong.";
 const SITES_IN_TEXT: usize = 8;
 
 impl Inspection {
@@ -24,10 +23,11 @@ impl Inspection {
                 &format!("peak reserved by {}", self.producer),
             ),
         ]);
+        body += &warnings(&self.warnings);
         body += &section("Findings", "");
         body.extend(self.findings.iter().map(|finding| self.finding_card(finding)));
         if self.findings.is_empty() {
-            body += &card("healthy", NO_FINDINGS);
+            body += &card("healthy", self.no_findings());
         }
         if let Some(growth) = &self.growth {
             body += &section("What grew", &growth_summary(growth));
@@ -45,6 +45,13 @@ impl Inspection {
         }
         body.extend(self.devices.iter().map(device_sections));
         page("inspect", title, &body)
+    }
+
+    fn no_findings(&self) -> &'static str {
+        match self.warnings.is_empty() {
+            true => "No findings: nothing here looks wrong.",
+            false => "No findings.",
+        }
     }
 
     fn finding_heading(&self, finding: &Finding) -> String {
@@ -79,15 +86,6 @@ impl Inspection {
         }
         card("warning", &markup)
     }
-}
-
-/// Sets what stands between backticks as code.
-fn with_code(prose: &str) -> String {
-    let piece = |(index, piece)| match index % 2 {
-        0 => Text(piece).to_string(),
-        _ => format!("<code>{}</code>", Text(piece)),
-    };
-    prose.split('`').enumerate().map(piece).collect()
 }
 
 fn device_sections(device: &DeviceUsage) -> String {
@@ -140,9 +138,12 @@ fn percent(bytes: u64, device: &DeviceUsage) -> f64 {
 fn history_summary(device: &DeviceUsage) -> String {
     let events = counted(device.events as usize, "event");
     match (device.events, device.older_blocks) {
-        (0, _) => "No history was recorded, so this is the snapshot's one moment, and growth cannot be seen.".into(),
+        (0, _) => "It has no history.".into(),
         (_, 0) => format!("The history has {events}."),
-        (_, older) => format!("The history has {events}, and began after {} had been allocated.", counted(older as usize, "block")),
+        (_, older) => format!(
+            "The history has {events}, and began after {} had been allocated.",
+            counted(older as usize, "block")
+        ),
     }
 }
 
@@ -203,8 +204,9 @@ impl fmt::Display for Inspection {
             }
             writeln!(f)?;
         }
+        f.write_str(&terminal::warnings(&self.warnings))?;
         match self.findings.len() {
-            0 => writeln!(f, "{NO_FINDINGS}")?,
+            0 => writeln!(f, "{}", self.no_findings())?,
             count => writeln!(f, "{}", counted(count, "finding"))?,
         }
         for finding in &self.findings {

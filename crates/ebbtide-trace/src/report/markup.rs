@@ -1,6 +1,6 @@
 //! The pieces of a page. Every function here takes plain text and escapes it.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 pub(super) const CHART_STYLE: &str = include_str!("chart.css");
 const PAGE_STYLE: &str = include_str!("page.css");
@@ -12,16 +12,9 @@ pub(super) struct Text<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for Text<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|character| match character {
-            '&' => f.write_str("&amp;"),
-            '<' => f.write_str("&lt;"),
-            '>' => f.write_str("&gt;"),
-            '"' => f.write_str("&quot;"),
-            '\'' => f.write_str("&#39;"),
-            '\n' => f.write_str("&#10;"),
-            _ if character.is_control() => f.write_char(' '),
-            _ => f.write_char(character),
-        })
+        // XML, and so a standalone chart, may hold no control characters.
+        let text = self.0.to_string().replace(|c: char| c.is_control() && c != '\n', " ");
+        f.write_str(&html_escape::encode_quoted_attribute(&text))
     }
 }
 
@@ -57,6 +50,20 @@ pub(super) fn section(heading: &str, aside: &str) -> String {
 /// Wraps markup, not text.
 pub(super) fn card(class: &str, markup: &str) -> String {
     format!("\n<div class=\"card {class}\">{markup}</div>")
+}
+
+/// Sets what stands between backticks as code.
+pub(super) fn with_code(prose: &str) -> String {
+    let piece = |(index, piece)| match index % 2 {
+        0 => Text(piece).to_string(),
+        _ => format!("<code>{}</code>", Text(piece)),
+    };
+    prose.split('`').enumerate().map(piece).collect()
+}
+
+pub(super) fn warnings(warnings: &[String]) -> String {
+    let warning = |text: &String| card("warning", &format!("<b>Warning.</b> {}", with_code(text)));
+    warnings.iter().map(warning).collect()
 }
 
 pub(super) fn tiles(tiles: &[(String, &str)]) -> String {

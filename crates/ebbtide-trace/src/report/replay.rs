@@ -5,8 +5,8 @@ use std::fmt;
 use super::area::{ALLOCATIONS, Area};
 use super::axis::{Axis, Drawing};
 use super::bars::{self, Bar};
-use super::markup::{card, facts, page, section, tiles};
-use super::terminal::bar;
+use super::markup::{card, facts, page, section, tiles, warnings};
+use super::terminal::{self, bar};
 use crate::Replay;
 use crate::units::{Bytes, Count};
 
@@ -14,7 +14,8 @@ impl Replay {
     /// The report as one HTML page. `title` usually names the file.
     pub fn html(&self, title: &str) -> String {
         let peaks = self.peaks();
-        let mut body = tiles(
+        let mut body = warnings(&self.warnings);
+        body += &tiles(
             &peaks.each_ref().map(|(name, _, bytes)| (Bytes(*bytes).to_string(), name.as_str())),
         );
         let bars = peaks.map(|(label, class, bytes)| Bar {
@@ -91,6 +92,7 @@ impl fmt::Display for Replay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let peaks = self.peaks();
         let most = peaks.iter().map(|&(_, _, bytes)| bytes).max().unwrap_or(0).max(1);
+        f.write_str(&terminal::warnings(&self.warnings))?;
         writeln!(f, "Peak memory")?;
         for (name, _, bytes) in peaks {
             let bar = bar(bytes as f64 / most as f64);

@@ -1,5 +1,7 @@
 //! Layout for reports in a terminal.
 
+use textwrap::{Options, WordSplitter};
+
 const LINE_WIDTH: usize = 96;
 const BAR_WIDTH: f64 = 40.0;
 
@@ -10,13 +12,14 @@ pub(super) fn bar(share: f64) -> String {
 
 /// `text` after `prefix`, with later lines indented to match, and a final newline.
 pub(super) fn wrapped(prefix: &str, text: &str) -> String {
-    let (mut lines, mut line) = (String::new(), String::from(prefix));
-    for word in text.split_whitespace() {
-        if line.len() > prefix.len() && line.len() + word.len() > LINE_WIDTH {
-            lines = lines + line.trim_end() + "\n";
-            line = " ".repeat(prefix.len());
-        }
-        line = line + word + " ";
-    }
-    lines + line.trim_end() + "\n"
+    let indent = " ".repeat(prefix.len());
+    let options = Options::new(LINE_WIDTH).initial_indent(prefix).subsequent_indent(&indent);
+    // Paths and settings stay whole, so that they can be copied.
+    let options = options.break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::fill(text, options) + "\n"
+}
+
+/// A paragraph for each warning.
+pub(super) fn warnings(warnings: &[String]) -> String {
+    warnings.iter().map(|warning| wrapped("Warning: ", warning) + "\n").collect()
 }

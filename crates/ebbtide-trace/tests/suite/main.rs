@@ -7,6 +7,8 @@ mod own_runs;
 mod pages;
 mod reading;
 mod recordings;
+mod sites;
+mod warnings;
 
 use std::path::PathBuf;
 

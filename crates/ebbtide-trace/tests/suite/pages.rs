@@ -42,7 +42,7 @@ fn names_stay_text_in_pages_charts_and_the_terminal() {
         [inspection.html(MARKUP), comparison(MARKUP).html(), comparison(MARKUP).peak_chart_svg()]
     {
         assert!(
-            page.contains("&quot;&#39;&gt;&lt;img")
+            page.contains("&quot;&#x27;&gt;&lt;img")
                 && !page.contains("<img")
                 && !page.contains('\u{1b}')
         );

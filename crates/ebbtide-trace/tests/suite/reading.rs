@@ -92,6 +92,7 @@ fn nesting_strings_and_memo_indices_are_bounded() {
     let start = |rest: &[u8]| [b"\x80\x04", rest].concat();
     assert!(refusal(&start(&b"](".repeat(100))).contains("limit of 64 levels"));
     assert!(refusal(&start(b"\x8d\0\0\0\0\0\x01\0\0")).contains("limit of 16 MiB"));
+    assert!(refusal(&start(b"X\x01\0\0\x01")).contains("a string of 16,777,217 bytes"));
     assert!(refusal(&start(b"Nr\xff\xff\xff\xff.")).contains("memo index"));
     // Nesting without marks, and a list that holds itself, cost no stack.
     assert!(

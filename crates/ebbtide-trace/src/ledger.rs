@@ -234,7 +234,7 @@ impl Pairing {
             let index = self.open.get(&block.address).copied().unwrap_or_else(|| {
                 let index = self.add(block.address, block.requested, block.origin, 0);
                 self.lives[index].dropped = if block.pending { 0 } else { NEVER };
-                if block.origin.stack.is_empty() && !device.events.is_empty() {
+                if block.origin.stack.is_empty() && device.has_history() {
                     self.lives[index].origin.stack = Stack::BEFORE_HISTORY;
                 }
                 index

@@ -40,6 +40,13 @@ pub(crate) struct Device {
     pub frees_name_allocation: bool,
 }
 
+impl Device {
+    /// Told to record state alone, PyTorch still keeps the last event.
+    pub fn has_history(&self) -> bool {
+        self.events.len() > 1
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Segment {
     pub address: u64,

@@ -114,7 +114,7 @@ impl Recording {
         let (mut warnings, producer) = (Vec::new(), self.producer());
         let at_start = ledger.levels().next().map_or(0, |(level, _)| level.reserved);
         let inherited = at_start.saturating_sub(trace.peak_live_bytes);
-        if trace.allocations == trace.older_blocks {
+        if !ledger.device.has_history() || trace.allocations == trace.older_blocks {
             warnings.push(format!(
                 "No history of allocations was recorded, so the figures do not compare: {producer}'s comes from a whole run, and the replay has only the blocks that were left. {}",
                 self.how_to_record(),

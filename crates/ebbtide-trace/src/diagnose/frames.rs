@@ -1,4 +1,4 @@
-//! Whose code one frame is in, going by its function and its file.
+//! Whose code one frame is in and what it is doing, going by its function and its file.
 
 /// Whose code a frame is in, from the most telling to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,5 +95,63 @@ impl<'a> Native<'a> {
             Self::Engine => "autograd engine".into(),
             Self::Operator(operator) => format!("aten::{operator}"),
         }
+    }
+}
+
+/// What the program was doing. Of a stack's frames, the one that is last here decides.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    /// There is no stack.
+    Unknown,
+    Other,
+    /// Inside a constructor, which may build a model or may run in every step.
+    Constructor,
+    /// Inside a `forward` function.
+    Forward,
+    /// Inside a module, or a `forward` that another called, and so perhaps in one of many layers.
+    Layer,
+    Backward,
+    /// Loading weights, or making optimizer state or a cache: memory that is meant to stay.
+    Lasting,
+}
+
+impl Phase {
+    pub fn of(function: &str) -> Self {
+        if let Some(Native::Node(_) | Native::Engine) = Native::of(function) {
+            return Self::Backward;
+        }
+        match function.rsplit("::").next().unwrap_or(function) {
+            "__init__" | "__deepcopy__" | "new" | "load" => Self::Constructor,
+            "forward" => Self::Forward,
+            "_call_impl" => Self::Layer,
+            // The last two run a checkpointed layer again.
+            "backward" | "unpack_hook" | "recompute_fn" => Self::Backward,
+            "_apply"
+            | "_init_group"
+            | "reset_parameters"
+            | "from_pretrained"
+            | "from_config"
+            | "load_state_dict"
+            | "load_checkpoint"
+            | "load_file"
+            | "load_model"
+            | "load_weights"
+            | "create_weights"
+            | "initialize_kv_cache"
+            | "allocate_kv_cache" => Self::Lasting,
+            _ => Self::Other,
+        }
+    }
+
+    /// The phase of this one's frames when they are called from `outer`.
+    pub fn within(self, outer: Self) -> Self {
+        match (self, outer) {
+            (Self::Forward, Self::Forward) => Self::Layer,
+            _ => self.max(outer),
+        }
+    }
+
+    pub fn is_forward(self) -> bool {
+        matches!(self, Self::Forward | Self::Layer)
     }
 }

@@ -1,205 +1,125 @@
-//! Sites that keep allocating blocks and never free them.
+//! Sites whose memory grows from step to step.
 //!
 //! Healthy programs also end with many blocks from one site: weights, optimizer state, a cache,
-//! the activations of the step in progress. What sets a leak apart is when its blocks were made.
-//! Either they were left behind all through the run, or they are still being made at its end, in
-//! numbers that the site never reached before. Time is counted in allocations, so that idle
-//! stretches and missing timestamps change nothing.
+//! the activations of the step in progress. Those come from one step, or are younger than others
+//! like them were when they were dropped, or take the place of older ones. A leak is what is left.
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use foldhash::HashSet;
 
 use super::case::Case;
-use super::sites::{Setup, Site, Sites};
-use super::{Finding, FindingKind};
-use crate::ledger::{Life, Moment, NEVER};
+use super::sites::Sites;
+use super::steps::Sign;
+use super::suspect::{Lineup, Suspect};
+use super::swelling::Swelling;
+use super::{Finding, FindingKind, doubt};
+use crate::ledger::{Life, NEVER};
 use crate::units::{Bytes, Count};
 
 /// Fewer repetitions than this are no trend.
-const REPEATS: usize = 4;
+pub(super) const REPEATS: usize = 4;
 const MOST_FINDINGS: usize = 10;
+/// The last checks each read the whole history, so only this many suspects get them.
+const MOST_EXAMINED: usize = 4 * MOST_FINDINGS;
 
-/// When every block of the history was born and dropped, each sorted.
-struct Clock {
-    births: Vec<Moment>,
-    drops: Vec<Moment>,
-}
-
-impl Clock {
-    fn new<'a>(lives: impl Iterator<Item = &'a Life>) -> Self {
-        let (mut births, mut drops): (Vec<_>, Vec<_>) =
-            lives.map(|life| (life.born, life.dropped)).unzip();
-        births.sort_unstable();
-        drops.sort_unstable();
-        Self { births, drops }
+/// The leaks, or if there are none, warnings about growth that may or may not be one.
+pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> (Vec<Finding>, Vec<String>) {
+    let lineup = Lineup::new(case, sites);
+    let (suspects, nameless) = (lineup.suspects(sites), lineup.nameless(sites));
+    let significant = case.significance(100, 16 << 20);
+    let repeats =
+        |suspect: &&Suspect<'_>| significant(repeated_bytes(suspect)) && is_trend(&lineup, suspect);
+    let confirmed = |suspect: &&Suspect<'_>| {
+        !replaces_older_blocks(case, suspect)
+            && (suspect.sign == Sign::Pass || is_in_main_loop(case, suspect))
+    };
+    let mut leaks: Vec<_> =
+        suspects.iter().filter(repeats).take(MOST_EXAMINED).filter(confirmed).collect();
+    if leaks.iter().all(|suspect| suspect.site.is_known()) {
+        leaks.extend(nameless.iter().filter(repeats).filter(confirmed));
     }
-
-    fn born_by(&self, moment: Moment) -> usize {
-        self.births.partition_point(|&born| born <= moment)
-    }
-
-    fn dropped_by(&self, moment: Moment) -> usize {
-        self.drops.partition_point(|&dropped| dropped <= moment)
-    }
-
-    fn alive_at(&self, moment: Moment) -> usize {
-        self.born_by(moment) - self.dropped_by(moment)
-    }
-
-    /// The fewest blocks alive at any time from `from` to `to`.
-    fn floor(&self, from: Moment, to: Moment) -> usize {
-        let drops = &self.drops[self.dropped_by(from)..self.dropped_by(to)];
-        drops.iter().map(|&moment| self.alive_at(moment)).fold(self.alive_at(from), usize::min)
-    }
-
-    /// The most blocks alive at any time up to `to`.
-    fn ceiling(&self, to: Moment) -> usize {
-        self.births[..self.born_by(to)]
-            .iter()
-            .map(|&moment| self.alive_at(moment))
-            .max()
-            .unwrap_or(0)
-    }
-}
-
-/// The blocks of one site, or with no stack to go by, of one size.
-struct Suspect<'a> {
-    site: Site,
-    all: Vec<&'a Life>,
-    /// Born within the history and never dropped, oldest first.
-    kept: Vec<&'a Life>,
-}
-
-impl<'a> Suspect<'a> {
-    fn new(site: Site, all: Vec<&'a Life>) -> Self {
-        let kept =
-            all.iter().copied().filter(|life| life.born > 0 && life.dropped == NEVER).collect();
-        Self { site, all, kept }
-    }
-
-    /// What it still holds. Older blocks count if their stack shows that they are the site's.
-    fn held(&self) -> Vec<&'a Life> {
-        let ours = |life: &&Life| life.dropped == NEVER && (life.born > 0 || self.site.is_known());
-        self.all.iter().copied().filter(ours).collect()
-    }
-
-    fn is_leaking(&self, case: &Case<'_>, sites: &mut Sites<'_>, run: &Clock) -> bool {
-        let own = Clock::new(self.all.iter().copied());
-        let times: Vec<_> = self.kept.iter().map(|life| run.born_by(life.born)).collect();
-        let span = times[times.len() - 1] - times[0];
-        let separate =
-            |pair: &&[&Life]| run.dropped_by(pair[0].born) < run.dropped_by(pair[1].born);
-        let pattern = Pattern {
-            spans_the_run: 2 * span >= run.births.len() - run.born_by(0),
-            amid_other_work: 1 + self.kept.windows(2).filter(separate).count() >= REPEATS,
-            own,
-            times,
-            span,
-        };
-        self.grew_throughout(run, &pattern) || self.is_still_growing(case, sites, run, &pattern)
-    }
-
-    /// Step after step left blocks behind, so that even the site's low points rose.
-    fn grew_throughout(&self, run: &Clock, pattern: &Pattern) -> bool {
-        let (count, first) = (self.kept.len(), pattern.times[0]);
-        let quarter = |n: usize| run.births[first - 1 + pattern.span * n / 4];
-        let floors = [0, 1, 2, 3].map(|n| pattern.own.floor(quarter(n), quarter(n + 1)));
-        let floor_rises =
-            floors.windows(2).all(|pair| pair[1] >= pair[0] + count / 8) && floors[3] > floors[1];
-        // Without a stack, weights, gradients and optimizer state look like one site with bursts.
-        let longest_pause =
-            pattern.times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
-        let steady = self.site.is_known()
-            || longest_pause <= (pattern.span / 8).max(2 * pattern.span / count);
-        pattern.spans_the_run && pattern.amid_other_work && floor_rises && steady
-    }
-
-    /// The history ends in the middle of a run of like blocks that the site never had before.
-    fn is_still_growing(
-        &self,
-        case: &Case<'_>,
-        sites: &mut Sites<'_>,
-        run: &Clock,
-        pattern: &Pattern,
-    ) -> bool {
-        let (count, middle) = (self.kept.len(), self.kept[(self.kept.len() - 1) / 2]);
-        let collective = case.usual_collective(&self.kept).is_some();
-        let mostly = |alike: &dyn Fn(&Life) -> bool| {
-            2 * self.kept.iter().filter(|life| alike(life)).count() > count
-        };
-        let one_size = mostly(&|life| life.size == middle.size);
-        let one_path =
-            self.site.is_known() && mostly(&|life| life.origin.stack == middle.origin.stack);
-        let repeats = if pattern.amid_other_work {
-            one_size || one_path
-        } else {
-            one_size && count >= 2 * REPEATS && sites.setup(middle.origin) == Setup::No
-        };
-
-        let usual_pause = pattern.span.div_ceil(count - 1);
-        let allowed_pause = (3 * usual_pause + 1).max(if collective { count / 2 } else { 0 });
-        let recent = run.births.len() - pattern.times[count - 1] <= allowed_pause;
-        let higher_than_ever =
-            pattern.own.alive_at(NEVER - 1) >= pattern.own.ceiling(middle.born) + count.div_ceil(3);
-        (collective || repeats)
-            && (self.site.is_known() || pattern.spans_the_run)
-            && recent
-            && higher_than_ever
-    }
-}
-
-/// When a suspect's kept blocks were made.
-struct Pattern {
-    /// All of the suspect's blocks, kept or not.
-    own: Clock,
-    /// For each kept block, the allocations up to it.
-    times: Vec<usize>,
-    /// The allocations from the first kept block to the last.
-    span: usize,
-    spans_the_run: bool,
-    /// Whether other blocks were freed in between, as in a loop and unlike in set-up.
-    amid_other_work: bool,
-}
-
-pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> Vec<Finding> {
-    let mut groups = HashMap::<(Site, u64), Vec<&Life>>::default();
-    let mut nameless = Vec::new();
-    for life in &case.ledger.lives {
-        if sites.setup(life.origin) != Setup::Yes && !case.in_private_pool(life.address) {
-            let site = sites.of(life.origin);
-            nameless.extend((!site.is_known()).then_some(life));
-            groups
-                .entry((site, if site.is_known() { 0 } else { life.size }))
-                .or_default()
-                .push(life);
+    let leaks = leaks.iter().map(|suspect| describe(case, sites, suspect));
+    let mut findings: Vec<_> = leaks.collect();
+    for swelling in suspects.iter().filter_map(Swelling::of) {
+        let blocks = swelling.blocks();
+        if significant(blocks[blocks.len() - 1].size - blocks[0].size)
+            && swelling.is_leak(&lineup.steps, sites)
+        {
+            findings.push(describe_swelling(case, sites, blocks));
         }
     }
-    let run = Clock::new(case.ledger.lives.iter());
-    let significant = case.significance(100, 16 << 20);
-    let mut confirm = |((site, _), all)| {
-        let suspect = Suspect::new(site, all);
-        let bytes = suspect.held().iter().map(|life| life.size).sum();
-        (suspect.kept.len() >= REPEATS
-            && significant(bytes)
-            && suspect.is_leaking(case, sites, &run))
-        .then_some((bytes, suspect))
-    };
-    let mut leaks: Vec<_> = groups.into_iter().filter_map(&mut confirm).collect();
-    if leaks.iter().all(|(_, suspect)| suspect.site.is_known()) {
-        // Sizes that vary leave no group to suspect. Take all that came after the first free.
-        nameless.retain(|life| run.dropped_by(life.born) > 0);
-        leaks.extend(confirm(((Site::default(), 0), nameless)));
+    if findings.is_empty() {
+        return (findings, doubt::warnings(&lineup, &suspects, sites));
     }
-    leaks.sort_by_key(|(bytes, suspect)| (Reverse(*bytes), suspect.kept[0].born));
-    leaks.truncate(MOST_FINDINGS);
-    leaks.iter().map(|(bytes, suspect)| describe(case, sites, suspect, *bytes)).collect()
+    findings.sort_by_key(|finding| Reverse(finding.bytes));
+    findings.truncate(MOST_FINDINGS);
+    (findings, Vec::new())
 }
 
-fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes: u64) -> Finding {
-    let (first, last) = (suspect.kept[0], suspect.kept[suspect.kept.len() - 1]);
+/// What the suspect would hold if every step had left what the median one did. One large step,
+/// such as the one that makes the gradients, then counts for nothing.
+fn repeated_bytes(suspect: &Suspect<'_>) -> u64 {
+    let mut bytes: Vec<_> = suspect.rounds.iter().map(|round| round.bytes).collect();
+    bytes.sort_unstable();
+    let older = suspect.held_bytes() - suspect.kept_bytes();
+    older + bytes[(bytes.len() - 1) / 2] * bytes.len() as u64
+}
+
+/// Enough steps left blocks behind, through half of the history or up to its end.
+fn is_trend(lineup: &Lineup<'_>, suspect: &Suspect<'_>) -> bool {
+    let (rounds, end) = (&suspect.rounds, lineup.case.ledger.end());
+    // The last step's blocks cannot be overdue yet.
+    if rounds.len() < REPEATS || suspect.overdue_rounds() < REPEATS - 1 {
+        return false;
+    }
+    let span = suspect.last().born - suspect.first().born;
+    if suspect.site.is_known() && lineup.steps.has_stacks {
+        return span >= end / 2 || suspect.keeps_pace(rounds.len(), end);
+    }
+    // Without stacks, weights, gradients and optimizer state look like one site with bursts.
+    let usual_pause = span / (rounds.len() as u32 - 1);
+    let steady = rounds.windows(2).all(|pair| {
+        let pause = pair[1].began - pair[0].began;
+        pause <= span / 8 || pause / 2 < usual_pause
+    });
+    // Nor can layers be told from steps by name, so more is asked of them.
+    let whole_steps = suspect.sign == Sign::Pass
+        || (rounds.len() >= 2 * REPEATS
+            && lineup.steps.mostly_dropped(suspect.first().born, suspect.last().born));
+    span >= end / 2 && steady && whole_steps
+}
+
+/// Whether most steps dropped about as much that predates the suspect as they added to it.
+fn replaces_older_blocks(case: &Case<'_>, suspect: &Suspect<'_>) -> bool {
+    let (rounds, first) = (&suspect.rounds, suspect.first().born);
+    let mut dropped = vec![0; rounds.len()];
+    for life in &case.ledger.lives {
+        if life.born < first && (first..NEVER).contains(&life.dropped) {
+            dropped[rounds.partition_point(|round| round.began <= life.dropped) - 1] += life.size;
+        }
+    }
+    let replacing = rounds.iter().zip(dropped).filter(|(round, dropped)| 2 * dropped > round.bytes);
+    2 * replacing.count() > rounds.len()
+}
+
+/// Whether nine in ten of the history's temporary blocks come from the loop that the suspect is
+/// in. If not, that loop is only a part of a step, such as an optimizer's walk over the weights.
+fn is_in_main_loop(case: &Case<'_>, suspect: &Suspect<'_>) -> bool {
+    let temporaries =
+        case.ledger.lives.iter().filter(|life| life.born > 0 && life.dropped != NEVER);
+    let path = |life: &Life| (life.origin.stack, life.origin.tag);
+    let span = suspect.first().born..suspect.last().born;
+    let in_loop: HashSet<_> =
+        temporaries.clone().filter(|life| span.contains(&life.born)).map(path).collect();
+    let outside = temporaries.clone().filter(|life| !in_loop.contains(&path(life))).count();
+    outside <= temporaries.count().div_ceil(10)
+}
+
+fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>) -> Finding {
+    let (first, last, bytes) = (suspect.first(), suspect.last(), suspect.held_bytes());
     let mut finding = case.finding(sites, FindingKind::Leak, bytes, last.origin);
-    let held = suspect.held();
+    let held: Vec<_> = suspect.held().collect();
     let freed = suspect.all.iter().filter(|life| life.dropped != NEVER).count();
     finding.evidence.push(format!(
         "{} are still in use, out of {} allocated.",
@@ -207,7 +127,8 @@ fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes
         Count((held.len() + freed) as u64),
     ));
     finding.evidence.push(format!(
-        "They piled up from event {} to event {} of {}.",
+        "They piled up in {} steps, from event {} to event {} of {}.",
+        Count(suspect.rounds.len() as u64),
         Count(first.born.into()),
         Count(last.born.into()),
         Count(case.ledger.end().into()),
@@ -228,7 +149,20 @@ fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>, bytes
         };
     } else {
         finding.summary = format!("{} piled up at one site and was never freed.", Bytes(bytes));
-        finding.cure = "Find what keeps these blocks: a list or cache that only grows, or a stored result that refers to them, as an autograd graph does. If they are a cache still filling or the activations of a first step, record a few more steps to tell.".into();
+        finding.cure = "Find what keeps these blocks: a list or cache that only grows, or a stored result that refers to them, as an autograd graph does. If they are a cache that is still filling, record until it should be full.".into();
     }
+    finding
+}
+
+fn describe_swelling(case: &Case<'_>, sites: &mut Sites<'_>, blocks: &[&Life]) -> Finding {
+    let (first, last) = (blocks[0], blocks[blocks.len() - 1]);
+    let mut finding = case.finding(sites, FindingKind::Leak, last.size, last.origin);
+    finding.summary = format!("One block grew with every step, to {}.", Bytes(last.size));
+    finding.evidence.push(format!(
+        "It began at {} and was replaced by a larger one {} times, while the rest of each step did not grow.",
+        Bytes(first.size),
+        Count(blocks.len() as u64 - 1),
+    ));
+    finding.cure = "Find the tensor that each step concatenates onto. Keep only its end, or move the results to the host.".into();
     finding
 }

@@ -2,6 +2,7 @@
 //! their thresholds.
 
 mod case;
+mod doubt;
 mod driver;
 mod finding;
 mod frames;
@@ -9,6 +10,9 @@ mod leak;
 mod oom;
 mod sites;
 mod split;
+mod steps;
+mod suspect;
+mod swelling;
 mod usage;
 mod withheld;
 
@@ -20,6 +24,7 @@ pub use split::Split;
 pub use usage::{Growth, SiteGrowth, SiteUsage};
 
 use crate::ledger::{Ledger, Life};
+use crate::recording::Device;
 use crate::units::{Bytes, Count, counted};
 use crate::{Recording, Sample, timeline};
 use case::Case;
@@ -90,14 +95,16 @@ impl Recording {
         let page_bytes =
             self.ebbtide.as_ref().map_or(split::PYTORCH_PAGE_BYTES, |ours| ours.page_bytes);
         let (mut findings, mut warnings, mut devices) = (Vec::new(), Vec::new(), Vec::new());
-        if self.devices.values().all(|device| device.events.is_empty()) {
+        if !self.devices.values().any(Device::has_history) {
             warnings.push(format!("No history was recorded, so the peak is the snapshot's one moment, and growth cannot be seen. {}", self.how_to_record()));
         }
         for (&ordinal, device) in &self.devices {
             let case = Case::new(self, ordinal, Ledger::new(device));
             let peak = Split::at(&case.ledger, case.peak, page_bytes);
             findings.extend(withheld::find(&case, &mut sites));
-            findings.extend(leak::find(&case, &mut sites));
+            let (leaks, doubts) = leak::find(&case, &mut sites);
+            findings.extend(leaks);
+            warnings.extend(doubts);
             findings.extend(driver::fragmentation(&case, &mut sites, &peak));
             findings.extend(driver::churn(&case, &mut sites));
             findings.extend(oom::find(&case, &mut sites));

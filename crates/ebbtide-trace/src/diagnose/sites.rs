@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::frames::{Layer, Native, layer};
+use super::frames::{Layer, Native, Phase, layer};
 use crate::names::{Frame, FrameId, Name, Names, Stack};
 use crate::recording::Origin;
 
@@ -34,36 +34,25 @@ impl Site {
     }
 }
 
-/// How far a stack says that the program was setting itself up.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Setup {
-    #[default]
-    No,
-    /// Inside a constructor, which may build a model or may run in every step.
-    Perhaps,
-    /// Loading weights, or making optimizer state or a cache: memory that is meant to stay.
-    Yes,
-}
-
 /// What one frame says.
 #[derive(Clone, Copy)]
 struct Clue<'a> {
     frame: Frame,
     layer: Layer,
     native: Option<Native<'a>>,
-    setup: Setup,
+    phase: Phase,
 }
 
 pub(crate) struct Sites<'a> {
     names: &'a Names,
-    stacks: HashMap<Stack, (Place, Setup)>,
+    stacks: HashMap<Stack, (Place, Phase)>,
     clues: HashMap<FrameId, Clue<'a>>,
     natives: HashMap<Native<'a>, Name>,
 }
 
 impl<'a> Sites<'a> {
     pub fn new(names: &'a Names) -> Self {
-        let stacks = [(Stack::BEFORE_HISTORY, (Place::BeforeHistory, Setup::No))];
+        let stacks = [(Stack::BEFORE_HISTORY, (Place::BeforeHistory, Phase::Unknown))];
         let stacks = stacks.into_iter().collect();
         Self { names, stacks, clues: HashMap::default(), natives: HashMap::default() }
     }
@@ -72,7 +61,7 @@ impl<'a> Sites<'a> {
         Site { place: self.judge(origin.stack).0, tag: origin.tag }
     }
 
-    pub(super) fn setup(&mut self, origin: Origin) -> Setup {
+    pub(super) fn phase(&mut self, origin: Origin) -> Phase {
         self.judge(origin.stack).1
     }
 
@@ -82,18 +71,18 @@ impl<'a> Sites<'a> {
             let frame = names[id];
             let function = &names[frame.function];
             let layer = layer(function, &names[frame.file], frame.line);
-            Clue { frame, layer, native: Native::of(function), setup: setup(function) }
+            Clue { frame, layer, native: Native::of(function), phase: Phase::of(function) }
         };
         names[stack].iter().map(|&id| *self.clues.entry(id).or_insert_with_key(read)).collect()
     }
 
-    fn judge(&mut self, stack: Stack) -> (Place, Setup) {
+    fn judge(&mut self, stack: Stack) -> (Place, Phase) {
         if let Some(&judged) = self.stacks.get(&stack) {
             return judged;
         }
         let clues = self.clues(stack);
-        let setup = clues.iter().map(|clue| clue.setup).max().unwrap_or_default();
-        let judged = (self.place(&clues), setup);
+        let phase = clues.iter().map(|clue| clue.phase).fold(Phase::Unknown, Phase::within);
+        let judged = (self.place(&clues), phase);
         self.stacks.insert(stack, judged);
         judged
     }
@@ -151,30 +140,6 @@ impl<'a> Sites<'a> {
             _ => (clue.layer != Layer::Runtime).then(|| self.frame_label(clue.frame)),
         });
         labels.take(MOST_FRAMES).collect()
-    }
-}
-
-fn setup(function: &str) -> Setup {
-    const LASTING: [&str; 14] = [
-        "_apply",
-        "_init_group",
-        "__deepcopy__",
-        "reset_parameters",
-        "from_pretrained",
-        "from_config",
-        "load_state_dict",
-        "load_checkpoint",
-        "load_file",
-        "load_model",
-        "load_weights",
-        "create_weights",
-        "initialize_kv_cache",
-        "allocate_kv_cache",
-    ];
-    match function.rsplit("::").next().unwrap_or(function) {
-        name if LASTING.contains(&name) => Setup::Yes,
-        "__init__" | "new" | "load" => Setup::Perhaps,
-        _ => Setup::No,
     }
 }
 

@@ -3,6 +3,8 @@
 use ebbtide_trace::{Inspection, Recording};
 use serde_json::{Value, json};
 
+use crate::MIB;
+
 /// Pickles JSON, sharing nothing.
 pub fn pickle(value: &Value) -> Vec<u8> {
     fn body(value: &Value) -> Vec<u8> {
@@ -151,4 +153,31 @@ impl Job {
             })
             .collect()
     }
+}
+
+pub const NOTHING: [&str; 0] = [];
+
+/// Weights, and optimizer state that is made in the first step.
+pub fn training(steps: usize, mut after_step: impl FnMut(&mut Job, usize)) -> Job {
+    let mut job = Job::default();
+    job.alloc_many("build", 24, 16 * MIB);
+    for step in 0..steps {
+        job.temporary("batch", 1024);
+        for activation in forward(&mut job) {
+            job.free(activation);
+        }
+        if step == 0 {
+            job.alloc_many("_init_group/step", 48, 16 * MIB);
+        }
+        after_step(&mut job, step);
+    }
+    job
+}
+
+pub fn forward(job: &mut Job) -> Vec<u64> {
+    let layer = |_| {
+        job.temporary("scratch/forward", MIB);
+        job.alloc("forward", 8 * MIB)
+    };
+    (0..12).map(layer).collect()
 }

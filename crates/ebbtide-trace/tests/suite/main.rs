@@ -3,10 +3,12 @@
 mod diagnosis;
 mod fuzz;
 mod job;
+mod leaks;
 mod own_runs;
 mod pages;
 mod reading;
 mod recordings;
+mod runs;
 mod sites;
 mod warnings;
 

@@ -110,6 +110,7 @@ fn out_of_memory_writes_a_snapshot_that_says_why() {
     let mut kept = Vec::new();
     while let Ok(block) = stream.alloc::<u8>(96 << 20) {
         kept.push(block);
+        drop(stream.alloc::<u8>(1024).unwrap());
     }
     let inspection = Recording::open(folder.path().join("oom.pickle.gz")).unwrap().inspect();
     let [leak, oom] = &inspection.findings[..] else { panic!("{inspection}") };

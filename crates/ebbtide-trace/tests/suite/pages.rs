@@ -4,15 +4,14 @@ use std::process::Command;
 
 use ebbtide_trace::report::{ComparedMode, Comparison};
 
-use crate::job::Job;
+use crate::job::{Job, training};
 use crate::{MIB, fixture};
 
 const MARKUP: &str = "\"'><img src=x onerror=document.title=6*7>&amp;\u{1b}[2J";
 
-fn leak_named_with_markup() -> Job {
-    let mut job = Job::default();
-    job.alloc_many(MARKUP, 20, 64 * MIB);
-    job
+/// A leak, or with few steps, a warning.
+fn growth_named_with_markup(steps: usize) -> Job {
+    training(steps, |job, _| drop(job.alloc_many(MARKUP, 1, 256 * MIB)))
 }
 
 fn comparison(text: &str) -> Comparison {
@@ -37,10 +36,15 @@ fn comparison(text: &str) -> Comparison {
 
 #[test]
 fn names_stay_text_in_pages_charts_and_the_terminal() {
-    let inspection = leak_named_with_markup().inspect();
-    for page in
-        [inspection.html(MARKUP), comparison(MARKUP).html(), comparison(MARKUP).peak_chart_svg()]
-    {
+    let inspection = growth_named_with_markup(9).inspect();
+    let warned = growth_named_with_markup(3).inspect();
+    assert_eq!((inspection.findings.len(), warned.warnings.len()), (1, 1));
+    for page in [
+        inspection.html(MARKUP),
+        warned.html(""),
+        comparison(MARKUP).html(),
+        comparison(MARKUP).peak_chart_svg(),
+    ] {
         assert!(
             page.contains("&quot;&#x27;&gt;&lt;img")
                 && !page.contains("<img")
@@ -87,7 +91,7 @@ fn pages_work_in_headless_chromium_in_light_and_dark() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("page.html");
     for (page, scheme, background) in [
-        (leak_named_with_markup().inspect().html(MARKUP), 1, "rgb(247, 248, 250)"),
+        (growth_named_with_markup(9).inspect().html(MARKUP), 1, "rgb(247, 248, 250)"),
         (comparison(MARKUP).html(), 0, "rgb(18, 22, 27)"),
     ] {
         std::fs::write(&path, page.replace("</body>", PROBE)).unwrap();

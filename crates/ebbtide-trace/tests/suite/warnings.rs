@@ -37,7 +37,10 @@ fn with_a_warm_cache() -> Job {
 #[test]
 fn a_snapshot_with_no_history_says_so() {
     let mut snapshot = with_a_warm_cache().snapshot();
-    for history in [json!([]), json!([[]]), json!([[{"action": "snapshot"}]])] {
+    let last_event = json!({"action": "alloc", "addr": 1u64 << 36, "size": 100 * MIB});
+    for history in
+        [json!([]), json!([[]]), json!([[{"action": "snapshot"}]]), json!([[last_event]])]
+    {
         snapshot["device_traces"] = history;
         let (replay, inspection) = (replay(&snapshot, None), read(&snapshot).inspect());
         assert_warns(&replay, &replay.html(""), "figures do not compare", "█");

@@ -110,6 +110,20 @@ fn replay_reports_both_allocators_and_follows_the_settings() {
 }
 
 #[test]
+fn a_warning_reaches_the_text_the_json_and_the_page() {
+    for subcommand in ["inspect", "replay"] {
+        let (folder, file) = (tempfile::tempdir().unwrap(), fixture("runs/state_only"));
+        let arguments = [subcommand, &file, "--json", "a.json", "--html", "a.html"];
+        let text = printed(&mut ebbtide(folder.path(), &arguments));
+        let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+        let report: Value = serde_json::from_str(&read("a.json")).unwrap();
+        assert!(report["warnings"][0].as_str().unwrap().starts_with("No history"), "{report}");
+        assert!(text.contains("Warning: No history"), "{text}");
+        assert!(read("a.html").contains("<b>Warning.</b> No history"));
+    }
+}
+
+#[test]
 fn bad_files_and_paths_exit_with_status_2_name_the_cause_and_lose_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let whole = std::fs::read(fixture("healthy")).unwrap();
@@ -140,6 +154,17 @@ fn bad_files_and_paths_exit_with_status_2_name_the_cause_and_lose_nothing() {
         }
     }
     assert_eq!(std::fs::read(folder.path().join("good")).unwrap(), whole);
+}
+
+#[test]
+fn a_file_too_large_for_the_address_space_exits_with_status_2() {
+    // A pickle of strings of 127 bytes, with no end.
+    let script = r#"ulimit -v 200000
+        (printf '\200\004'; yes "$(printf '\214\177%0126d' 0)") | "$0" inspect -"#;
+    let output =
+        Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_ebbtide")]).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && message.contains("ulimit -v"), "{message}");
 }
 
 #[test]

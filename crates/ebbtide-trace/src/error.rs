@@ -1,5 +1,6 @@
 //! Every way that reading or replaying a snapshot can fail.
 
+use std::collections::TryReserveError;
 use std::io;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,6 +38,12 @@ pub enum Error {
     /// The allocator refused one of the recorded requests.
     #[error(transparent)]
     Replay(ebbtide::Error),
+}
+
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Self::TooLarge("memory ran out while reading it; check limits such as `ulimit -v`".into())
+    }
 }
 
 impl From<io::Error> for Error {

@@ -236,7 +236,8 @@ impl Decoder<'_> {
         let not_a_list = || Error::Invalid(format!("device_traces[{ordinal}] is not a list"));
         let entries = self.reader.items(trace)?.ok_or_else(not_a_list)?;
         self.count(entries.len())?;
-        let mut events = Vec::with_capacity(entries.len());
+        let mut events = Vec::new();
+        events.try_reserve_exact(entries.len())?;
         for (at, &entry) in entries.iter().enumerate() {
             events.extend(
                 self.event(entry).map_err(within(|| format!("device_traces[{ordinal}][{at}]")))?,

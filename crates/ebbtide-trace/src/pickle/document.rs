@@ -95,6 +95,7 @@ impl Document {
 
     fn add_number(&mut self, kind: Kind, bits: u64) -> Result<Value> {
         self.charge(size_of::<u64>())?;
+        self.numbers.try_reserve(1)?;
         self.numbers.push(bits);
         Ok(Value::new(kind, self.numbers.len() - 1))
     }
@@ -118,6 +119,8 @@ impl Document {
 
     pub(super) fn add_text(&mut self, text: &[u8]) -> Result<Value> {
         self.charge(size_of::<Span>() + text.len())?;
+        self.strings.try_reserve(1)?;
+        self.text.try_reserve(text.len())?;
         self.strings.push(Span { start: self.text.len() as u32, len: text.len() as u32 });
         self.text.extend_from_slice(text);
         Ok(Value::new(Kind::Text, self.strings.len() - 1))
@@ -125,6 +128,7 @@ impl Document {
 
     fn add_container(&mut self, kind: Kind) -> Result<Value> {
         self.charge(size_of::<Span>())?;
+        self.containers.try_reserve(1)?;
         self.containers.push(Span { start: 0, len: 0 });
         Ok(Value::new(kind, self.containers.len() - 1))
     }
@@ -165,11 +169,16 @@ impl Document {
         if len == 0 {
             self.containers[container] =
                 Span { start: self.items.len() as u32, len: items.len() as u32 };
+            self.items.try_reserve(items.len())?;
             self.items.extend_from_slice(items);
         } else if len == Span::GROWN {
+            self.grown[start as usize].try_reserve(items.len())?;
             self.grown[start as usize].extend_from_slice(items);
         } else {
-            let all = [self.contents(container), items].concat();
+            let mut all = Vec::new();
+            all.try_reserve_exact(len as usize + items.len())?;
+            all.extend(self.contents(container).iter().chain(items));
+            self.grown.try_reserve(1)?;
             self.charge(2 * size_of::<Vec<Value>>() + size_of_val(&all[..]))?;
             self.containers[container] = Span { start: self.grown.len() as u32, len: Span::GROWN };
             self.grown.push(all);

@@ -63,6 +63,7 @@ impl<'a> Input<'a> {
         self.window.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
         if self.window.len() < count {
+            self.window.try_reserve_exact(count - self.window.len())?;
             self.window.resize(count, 0);
         }
         while self.end < count {

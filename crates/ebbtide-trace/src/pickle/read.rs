@@ -37,6 +37,7 @@ fn check_header(header: &[u8]) -> Result<()> {
             "it is compressed with something other than gzip; unpack it first"
         }
         [b'{' | b'[', ..] => "it looks like JSON, and a snapshot is a pickle",
+        b"version " => "it looks like a Git LFS pointer; fetch the file with `git lfs pull`",
         [b'<', ..] => "it looks like HTML, and a snapshot is a pickle",
         _ => "it is not a pickle of protocol 2 to 5, plain or gzipped",
     };
@@ -63,6 +64,7 @@ impl Machine<'_> {
                         "over the limit of {limit} values outside any container"
                     )));
                 }
+                self.stack.try_reserve(1)?;
                 self.stack.push(value);
             } else if opcode == op::STOP {
                 return self.top();
@@ -208,6 +210,7 @@ impl Machine<'_> {
                 return Err(self.corrupt("a memo index is out of sequence"));
             }
             self.document.charge((gap + 1) * size_of::<Value>())?;
+            self.memo.try_reserve(gap + 1)?;
             self.memo.resize(at + 1, Value::OPAQUE);
         }
         self.memo[at] = value;

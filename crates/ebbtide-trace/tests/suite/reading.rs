@@ -56,6 +56,7 @@ fn other_kinds_of_file_are_named() {
         (b"{\"segments\": []}", "JSON"),
         (b"PK\x03\x04", "zip"),
         (b"\x80\x06N.", "protocol 6"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"hello", "not a pickle"),
         (&pickle(&json!([1, 2])), "segments"),
         (&pickle(&json!({"weights": 1})), "segments"),

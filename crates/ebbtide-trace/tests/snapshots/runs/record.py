@@ -69,7 +69,7 @@ def replaced_state(save: Save) -> None:
         with torch.no_grad():
             for index, weight in enumerate(model.parameters()):
                 state[index] = 0.9 * state.get(index, 0) + weight.grad
-                weight -= 1e-4 * state[index]
+                weight.sub_(1e-4 * state[index])
                 weight.grad = None
     save()
 

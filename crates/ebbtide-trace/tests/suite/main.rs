@@ -8,6 +8,7 @@ mod own_runs;
 mod pages;
 mod reading;
 mod recordings;
+mod released;
 mod runs;
 mod sites;
 mod warnings;

@@ -1,11 +1,13 @@
 //! The global allocator and the collectives on a GPU. The tests share one runtime, so they take
 //! turns.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use candle_core::cuda::WrapErr;
 use candle_core::{DType, Device, Tensor};
 use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use ebbtide::cudarc::driver::{CudaContext, CudaStream, result};
 use ebbtide::{CommId, Communicator, Reduce, Runtime};
 use ebbtide_candle::{Collectives, Error, Result, allocator};
 
@@ -63,7 +65,7 @@ fn threads_on_the_per_thread_stream_never_see_each_others_data() -> Result<()> {
         }
         assert_all(&tensor, first + 200.)
     };
-    // More threads than there are stand-in streams.
+    // Enough threads that some take over the stand-in streams of others.
     std::thread::scope(|scope| {
         for thread in 0..20u8 {
             scope.spawn(move || count_from(1000. * f32::from(thread)).unwrap());
@@ -92,6 +94,97 @@ fn a_dropped_tensor_is_not_reused_while_a_held_stream_still_reads_it() -> Result
         assert_all(&copy, 2.)?;
         scribbles.iter().try_for_each(|scribble| assert_all(scribble, 9.))?;
     }
+    Ok(())
+}
+
+/// The primary context, without the events by which cudarc orders and rebinds at each drop.
+fn untracked_context() -> Result<Arc<CudaContext>> {
+    let context = CudaContext::new(0).w()?;
+    // SAFETY: no test reads a slice of this context, and each waits before it drops a shared one.
+    unsafe { context.disable_event_tracking() };
+    Ok(context)
+}
+
+fn drains_within(stream: &CudaStream, patience: Duration) -> Result<bool> {
+    let (done, began) = (stream.record_event(None).w()?, Instant::now());
+    while !done.is_complete() && began.elapsed() < patience {
+        std::thread::yield_now();
+    }
+    Ok(done.is_complete())
+}
+
+/// Uses and frees some memory, and says whether the stream got through that work.
+fn gets_through(stream: &Arc<CudaStream>) -> Result<bool> {
+    drop(stream.alloc_zeros::<f32>(LEN).w()?);
+    drains_within(stream, Duration::from_secs(20))
+}
+
+/// A hold stands for a receive, whose sender may be waiting for any of the other streams.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_that_is_stuck_holds_up_no_other_however_much_it_frees() -> Result<()> {
+    let (_turn, kept, runtime) = take_turn()?;
+    let (context, kept) = (untracked_context()?, kept.as_cuda_device()?.cuda_stream());
+    let stuck = context.new_stream().w()?;
+    assert!(gets_through(&stuck)? && gets_through(&kept)?);
+    runtime.synchronize()?;
+    runtime.trim()?;
+    let waits = runtime.stats().inserted_waits;
+
+    // Over the default `pending_budget`, beyond which a stream of ebbtide's own would wait.
+    let mut large = stuck.alloc_zeros::<u8>(256 << 20).w()?;
+    let mut scratch = stuck.alloc_zeros::<f32>(1).w()?;
+    stuck.synchronize().w()?;
+    let gate = runtime.attach(&stuck)?.hold()?;
+    stuck.memset_zeros(&mut large).w()?;
+    drop(large);
+    assert!(gets_through(&kept)?, "the kept stream is held up");
+    let mut tried = 0;
+    for index in 0..40 {
+        // One that shares a hardware queue with the stuck stream is held up on any allocator.
+        let other = context.new_stream().w()?;
+        other.memset_zeros(&mut scratch).w()?;
+        if drains_within(&other, Duration::from_millis(200))? {
+            assert!(gets_through(&other)?, "stream {index} is held up");
+            tried += 1;
+        }
+    }
+    assert!(tried >= 20, "only {tried} streams could run at all");
+    assert_eq!(runtime.stats().inserted_waits, waits);
+    drop(gate);
+    Ok(context.synchronize().w()?)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn streams_that_come_and_go_do_not_each_leave_a_stand_in() -> Result<()> {
+    let (_turn, _, runtime) = take_turn()?;
+    let context = untracked_context()?;
+    let stand_ins = || {
+        let streams = runtime.snapshot().streams;
+        streams.iter().filter(|stream| stream.name == "candle stand-in").count()
+    };
+    let before = stand_ins();
+    for _ in 0..100 {
+        assert!(gets_through(&context.new_stream().w()?)?);
+    }
+    assert!((16..=before.max(16)).contains(&stand_ins()), "{before}, then {}", stand_ins());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_free_under_another_context_returns_the_memory_and_leaves_that_context_current() -> Result<()> {
+    let (_turn, _, runtime) = take_turn()?;
+    let stream = untracked_context()?.per_thread_stream();
+    let before = runtime.stats().live_bytes;
+    let slice = stream.alloc_zeros::<f32>(LEN).w()?;
+    assert_eq!(runtime.stats().live_bytes - before, 4 * LEN as u64);
+
+    let other = CudaContext::new_non_primary(0, 0).w()?;
+    drop(slice);
+    assert_eq!(result::ctx::get_current().w()?, Some(other.cu_ctx()));
+    assert_eq!(runtime.stats().live_bytes, before, "{:?}", allocator::take_last_failure());
     Ok(())
 }
 

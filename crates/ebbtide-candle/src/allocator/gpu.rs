@@ -1,26 +1,20 @@
 //! One GPU's runtime, and the buffers that stand behind its tensors.
-//!
-//! The runtime records events on a stream long after it allocated there, and from any thread. That
-//! is safe on a stream that we keep alive. Any other might be destroyed first, or be the
-//! per-thread handle, which means another stream on each thread. Those are served by a *stand-in*
-//! of our own: the caller's stream waits for it after an allocation, and it waits for the caller's
-//! stream before a free.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::cuda::WrapErr;
-use ebbtide::cudarc::driver::sys::{self, CUevent_wait_flags, CUstream, CUstreamCaptureStatus};
-use ebbtide::cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
+use ebbtide::cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+use ebbtide::cudarc::driver::{CudaContext, CudaStream, result};
 use ebbtide::{BackendKind, Buffer, Runtime, Stream};
 use rustc_hash::FxHashMap;
 
+use super::lock;
+use super::stand_ins::StandIns;
+use super::thread::Entered;
 use crate::cuda::is_built_in;
 use crate::error::{Result, invalid};
 
 const MAX_GPUS: usize = 32;
-/// Streams share stand-ins, so that a thread for each request leaks nothing. Sharing only adds
-/// order between them.
-const STAND_INS: u64 = 16;
 
 static GPUS: [OnceLock<Box<Gpu>>; MAX_GPUS] = [const { OnceLock::new() }; MAX_GPUS];
 static OPENING: Mutex<()> = Mutex::new(());
@@ -30,14 +24,8 @@ pub(super) struct Gpu {
     addresses: std::ops::Range<u64>,
     context: Arc<CudaContext>,
     kept: Mutex<Vec<(Arc<CudaStream>, Stream)>>,
-    stand_ins: Mutex<FxHashMap<u64, Arc<StandIn>>>,
+    stand_ins: StandIns,
     buffers: Mutex<FxHashMap<u64, Buffer<u8>>>,
-}
-
-struct StandIn {
-    stream: Stream,
-    /// Locked from a record until the wait for it is queued.
-    event: Mutex<CudaEvent>,
 }
 
 impl Gpu {
@@ -59,7 +47,12 @@ impl Gpu {
         }
         let runtime = match given {
             Some(given) => given.clone(),
-            None => Runtime::builder().backend(BackendKind::Cuda).device(ordinal).open()?,
+            // Another stream's work may be a receive that we cannot see. So, like the driver's pool,
+            // this runtime makes one stream wait for another only when memory has run out.
+            None => {
+                let builder = Runtime::builder().backend(BackendKind::Cuda).device(ordinal);
+                builder.set("pending_budget", "off").open()?
+            }
         };
         let context = runtime.cuda_context()?.clone();
         if context.ordinal() != ordinal {
@@ -72,7 +65,7 @@ impl Gpu {
                 runtime,
                 context,
                 kept: Mutex::default(),
-                stand_ins: Mutex::default(),
+                stand_ins: StandIns::default(),
                 buffers: Mutex::default(),
             })
         }))
@@ -121,9 +114,9 @@ impl Gpu {
             Some(kept) => kept.alloc::<u8>(bytes)?,
             // SAFETY: the caller's promise.
             None => unsafe {
-                let stand_in = gpu.stand_in_for(stream)?;
+                let stand_in = gpu.stand_ins.get(&gpu.runtime, stream)?;
                 let buffer = stand_in.stream.alloc::<u8>(bytes)?;
-                stand_in.order(stand_in.handle()?, stream)?;
+                stand_in.precede(stream)?;
                 buffer
             },
         };
@@ -138,29 +131,29 @@ impl Gpu {
     ///
     /// `stream` is live, and belongs to this GPU.
     pub unsafe fn free(&self, address: u64, stream: CUstream) -> Result<()> {
-        // cudarc frees without binding, and the dropping thread may never have used CUDA.
-        if result::ctx::get_current().w()?.is_none() {
-            self.context.bind_to_thread().w()?;
-        }
+        // cudarc frees in whichever context the thread has, and a built-in handle follows that.
+        let _entered = Entered::new(&self.context)?;
         // SAFETY: the caller's promise.
         if unsafe { is_capturing(stream) }? {
             tracing::warn!("leaking a tensor dropped during a capture, as the graph may use it");
             return Ok(());
         }
-        let last_user = match self.find_kept(stream) {
-            Some(kept) => kept,
-            // SAFETY: the caller's promise.
-            None => unsafe {
-                let stand_in = self.stand_in_for(stream)?;
-                stand_in.order(stream, stand_in.handle()?)?;
-                stand_in.stream.clone()
-            },
-        };
+        if let Some(kept) = self.find_kept(stream) {
+            return self.drop_behind(address, &kept);
+        }
+        // SAFETY: the caller's promise.
+        let stand_in = unsafe { self.stand_ins.get(&self.runtime, stream) }?;
+        // SAFETY: the caller's promise.
+        unsafe { stand_in.follow(stream) }?;
+        self.drop_behind(address, &stand_in.stream)
+    }
+
+    fn drop_behind(&self, address: u64, last_user: &Stream) -> Result<()> {
         let Some(buffer) = lock(&self.buffers).remove(&address) else {
             return invalid(format!("{address:#x} is not the start of a live allocation"));
         };
         // candle's kernels were never announced, so the buffer counts as in use up to here.
-        if let Err(error) = buffer.record_stream(&last_user) {
+        if let Err(error) = buffer.record_stream(last_user) {
             std::mem::forget(buffer);
             return Err(error.into());
         }
@@ -171,44 +164,6 @@ impl Gpu {
         let kept = lock(&self.kept);
         kept.iter().find(|(raw, _)| raw.cu_stream() == stream).map(|(_, ours)| ours.clone())
     }
-
-    /// # Safety
-    ///
-    /// `stream` is live.
-    unsafe fn stand_in_for(&self, stream: CUstream) -> Result<Arc<StandIn>> {
-        let mut id = 0;
-        // SAFETY: the caller's promise, and the pointer is to a local.
-        unsafe { sys::cuStreamGetId(stream, &mut id) }.result().w()?;
-        let key = id % STAND_INS;
-        if let Some(found) = lock(&self.stand_ins).get(&key) {
-            return Ok(found.clone());
-        }
-        let event = Mutex::new(self.context.new_event(None).w()?);
-        let made = Arc::new(StandIn { stream: self.runtime.stream()?, event });
-        made.stream.set_name("candle stand-in");
-        Ok(lock(&self.stand_ins).entry(key).or_insert(made).clone())
-    }
-}
-
-impl StandIn {
-    fn handle(&self) -> Result<CUstream> {
-        Ok(self.stream.cuda_stream()?.cu_stream())
-    }
-
-    /// Makes `later` wait for what is queued on `earlier`.
-    ///
-    /// # Safety
-    ///
-    /// Both streams are live.
-    unsafe fn order(&self, earlier: CUstream, later: CUstream) -> Result<()> {
-        let event = lock(&self.event);
-        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-        // SAFETY: the caller's promise, and the event is ours.
-        unsafe {
-            result::event::record(event.cu_event(), earlier).w()?;
-            Ok(result::stream::wait_event(later, event.cu_event(), flags).w()?)
-        }
-    }
 }
 
 /// # Safety
@@ -218,9 +173,4 @@ unsafe fn is_capturing(stream: CUstream) -> Result<bool> {
     // SAFETY: the caller's promise.
     let status = unsafe { result::stream::is_capturing(stream) }.w()?;
     Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-}
-
-/// No update under these locks can be left half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

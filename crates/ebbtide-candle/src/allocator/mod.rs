@@ -26,11 +26,14 @@
 //! ```
 
 mod gpu;
+mod stand_ins;
 #[doc(hidden)]
 pub mod symbols;
+mod thread;
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::Device;
 use ebbtide::Runtime;
@@ -55,6 +58,9 @@ pub fn runtime(device: &Device) -> Result<Runtime> {
 }
 
 /// As [`runtime`], but with a runtime of the caller's. Call it before the GPU's first tensor.
+///
+/// Set its `pending_budget` to `off` if a stream can wait for another process, as in a receive
+/// that does not go through ebbtide. Over the budget, one stream is made to wait for another.
 pub fn install(device: &Device, runtime: &Runtime) -> Result<()> {
     adopt(device, Some(runtime)).map(drop)
 }
@@ -79,4 +85,9 @@ fn adopt(device: &Device, runtime: Option<&Runtime>) -> Result<Runtime> {
         return invalid("the binary must contain `ebbtide_candle::global_allocator!();`");
     }
     Ok(gpu.runtime().clone())
+}
+
+/// No update under these locks can be left half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,14 +1,11 @@
 //! Peers that die, lag or disagree: an error that names the call, and never a hang.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 use ebbtide::Reduce::Sum;
-use ebbtide::{
-    BackendKind, CollectiveError, CommId, Communicator, Error, FailureCause, Result, Stream, bf16,
-};
+use ebbtide::{BackendKind, CommId, Communicator, FailureCause, Result, Stream, bf16};
 
-use crate::harness::{Bench, block_on, empty, eventually, open, out_of_memory};
+use crate::harness::{Bench, alone, block_on, empty, eventually, failure, open, out_of_memory};
 
 suite!(Plan::ranks(2), [sim, host, cuda]:
     a_rank_that_exits_fails_the_next_collective,
@@ -22,14 +19,6 @@ suite!(Plan::ranks(2), [sim, host]: local_sizes_and_ranks_are_always_checked);
 suite!(Plan::ranks(2), [host]: different_sizes_on_the_host_are_an_error_without_the_checking_mode);
 
 suite!(Plan::ranks(1), [host]: a_read_that_is_already_waiting_fails_with_its_collective);
-
-#[track_caller]
-fn failure<T: Debug>(result: Result<T>) -> CollectiveError {
-    match result {
-        Err(Error::Collective(error)) => *error,
-        other => panic!("expected a failed collective, but got {other:?}"),
-    }
-}
 
 fn all_reduce(t: &Bench, comm: &Communicator, a: &Stream) -> Result<()> {
     let mut y = a.alloc(1024)?;
@@ -53,8 +42,9 @@ fn after_nine_collectives(t: &Bench, deadline: Duration) -> Result<(Stream, Comm
 }
 
 /// Awaits, because the simulator ends a blocking wait early.
-fn tenth_fails(comm: &Communicator, a: &Stream) -> Result<FailureCause> {
+fn tenth_fails(comm: &Communicator, a: &Stream, meanwhile: impl Fn()) -> Result<FailureCause> {
     let reducing = comm.all_reduce(a, a.alloc::<u32>(1024)?, Sum);
+    meanwhile();
     let error = failure(reducing.and_then(block_on));
     assert_eq!((error.rank, error.operation, error.sequence), (0, "all-reduce", 10));
     assert_eq!(failure(comm.all_reduce(a, a.alloc::<u32>(1)?, Sum)).sequence, 10);
@@ -70,16 +60,16 @@ fn drain(a: &Stream) -> Result<()> {
 fn a_rank_that_exits_fails_the_next_collective(t: &Bench) -> Result<()> {
     let (a, comm) = after_nine_collectives(t, Duration::from_secs(20))?;
     if t.rank == 1 {
+        t.barrier();
         t.vanish();
         return Ok(());
     }
     t.sim.iter().for_each(|sim| sim.kill_peer());
-    let cause = tenth_fails(&comm, &a)?;
+    let cause = tenth_fails(&comm, &a, || t.barrier())?;
     assert!(matches!(cause, FailureCause::Transport(_)), "{cause}");
     drop(comm);
     drain(&a)?;
-    let alone = Communicator::join(a.runtime(), CommId::new(a.runtime())?, 0, 1)?;
-    all_reduce(t, &alone, &a)
+    all_reduce(t, &alone(a.runtime())?, &a)
 }
 
 fn a_rank_that_ran_out_of_memory_is_a_deadline_and_a_new_communicator_works(
@@ -90,8 +80,8 @@ fn a_rank_that_ran_out_of_memory_is_a_deadline_and_a_new_communicator_works(
     if t.rank == 1 {
         out_of_memory(a.alloc::<u8>(1 << 30));
     } else {
-        t.sim.iter().for_each(|sim| sim.stall_peer());
-        assert_eq!(tenth_fails(&comm, &a)?, FailureCause::Deadline(deadline));
+        t.lose_peer();
+        assert_eq!(tenth_fails(&comm, &a, || ())?, FailureCause::Deadline(deadline));
     }
     t.barrier();
     comm.abort();

@@ -7,7 +7,7 @@ use ebbtide::{
     CommId, Communicator, PoolOptions, Reduce, Registration, Result, Runtime, Sleep, Stream,
 };
 
-use crate::harness::{MIB, check_sim, empty, eventually};
+use crate::harness::{MIB, alone, check_sim, empty, eventually};
 
 const WORDS_IN_A_MIB: usize = MIB as usize / 4;
 
@@ -104,5 +104,31 @@ fn a_failure_at_any_backend_call_keeps_the_invariants_and_leaks_nothing() -> Res
     ];
     let missed: Vec<_> = fallible.iter().filter(|call| !failed.contains(call)).collect();
     assert!(missed.is_empty(), "the tour never makes {missed:?}");
+    Ok(())
+}
+
+/// The caller of a raw call frees the memory in stream order, whether or not it got an error.
+#[test]
+fn memory_can_be_freed_after_a_raw_call_that_failed() -> Result<()> {
+    for nth in 1.. {
+        let sim = Sim::default();
+        let runtime = Runtime::builder().sim(sim.clone()).open()?;
+        let (a, comm) = (runtime.stream()?, alone(&runtime)?);
+        let x = a.alloc::<u32>(64)?;
+        sim.fail_call(Some(nth));
+        let (at, dtype) = (x.address(), ebbtide::DType::U32);
+        // SAFETY: `x` is freed on `a`, after an error or a wait.
+        let running = unsafe { comm.all_reduce_raw(&a, at, at, 64, dtype, Reduce::Sum) };
+        let failed = sim.failed_call();
+        sim.fail_call(None);
+        comm.abort();
+        drop(running.and_then(|running| running.wait(&a)));
+        drop(x);
+        a.fill(&mut a.alloc::<u32>(64)?, 1)?;
+        assert_eq!(sim.violations(), [], "with {failed:?} failing");
+        if failed.is_none() {
+            break;
+        }
+    }
     Ok(())
 }

@@ -5,11 +5,12 @@ use ebbtide::{Error, PoolOptions, Result};
 
 use crate::harness::{Bench, MIB};
 
-suite!(Plan::ranks(1), [sim, host]:
+suite!(Plan::ranks(1), [sim, host, cuda]:
     a_graph_is_refused_once_its_communicator_has_shut_down,
     a_launch_is_refused_while_an_access_to_its_buffer_is_held,
     a_capture_excludes_other_threads_and_earlier_accesses,
     groups_cannot_be_swapped,
+    a_group_collected_in_a_capture_is_tracked_where_it_runs,
     a_recorded_stream_lasts_until_its_buffer_is_dropped,
     a_registered_block_waits_only_for_its_own_addresses,
     no_wait_is_inserted_behind_a_graph_that_receives,
@@ -62,6 +63,21 @@ fn groups_cannot_be_swapped(t: &Bench) -> Result<()> {
     });
     assert!(matches!(outer, Err(Error::InvalidArgument(_))));
     Ok(())
+}
+
+fn a_group_collected_in_a_capture_is_tracked_where_it_runs(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (b, comm, pool) = (runtime.stream()?, t.join(&runtime)?.inline(), runtime.graph_pool());
+    let (x, mut y) = (b.upload(&[7u32; 64])?, b.upload(&[0u32; 64])?);
+    comm.all_reduce_into(&a, &x, b.alloc(64)?, Sum)?.synchronize()?;
+    let gate = a.hold()?;
+    drop(comm.group(&a, |group| {
+        a.capture(&pool, || group.all_reduce_into(&x, &mut y, Sum)).map(drop)
+    })?);
+    t.expect(&b, &y, 7)?;
+    assert!(!b.fence()?.is_finished()?);
+    drop(gate);
+    b.synchronize()
 }
 
 fn a_recorded_stream_lasts_until_its_buffer_is_dropped(t: &Bench) -> Result<()> {

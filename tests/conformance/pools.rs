@@ -157,6 +157,10 @@ fn offsets_agree(t: &Bench, registration: Registration) -> Result<()> {
     let extra = (t.rank == 1).then(|| a.alloc::<u8>(3 * MIB as usize)).transpose()?;
     let pool = runtime.pool(PoolOptions::new("nccl").registered(4 * MIB))?;
     assert!(t.sim.iter().all(|sim| sim.resources().registrations == 0));
+    if !t.registrations().contains(&registration) {
+        assert_refused!(comm.register(&pool, registration), Unsupported, "2.29.7");
+        return Ok(());
+    }
     comm.register(&pool, registration)?;
     assert!(t.sim.iter().all(|sim| sim.resources().registrations == 1));
 

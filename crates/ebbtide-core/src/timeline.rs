@@ -114,7 +114,8 @@ impl Timeline {
         self.lines[stream.index()].accesses > 0
     }
 
-    pub(crate) fn open_accesses(&mut self, stream: StreamId) -> &mut usize {
+    /// Counts the threads that are about to queue work on the stream.
+    pub fn open_accesses(&mut self, stream: StreamId) -> &mut usize {
         &mut self.lines[stream.index()].accesses
     }
 
@@ -127,6 +128,24 @@ impl Timeline {
     #[inline]
     pub fn now(&self, stream: StreamId) -> Stamp {
         Stamp { stream, epoch: self.lines[stream.index()].epoch }
+    }
+
+    /// Gives the stream's work from here on stamps of its own, with no fence.
+    pub fn start_epoch(&mut self, stream: StreamId) -> Stamp {
+        let line = &mut self.lines[stream.index()];
+        line.epoch += u64::from(!line.ended);
+        self.now(stream)
+    }
+
+    /// The first of the stream's work that may follow `work`, which the host has not seen finish.
+    pub fn first_after(&self, stream: StreamId, work: Stamp) -> Option<Stamp> {
+        if stream == work.stream {
+            return Some(work);
+        }
+        let line = &self.lines[stream.index()];
+        let before = line.fences.iter().take_while(|fence| !self.slots[fence.1].clock.covers(work));
+        let last_before = before.last().map_or(self.host.get(stream), |fence| fence.0);
+        line.clock.covers(work).then_some(Stamp { stream, epoch: last_before + 1 })
     }
 
     /// Whether the host has seen the work finish.
@@ -318,6 +337,17 @@ mod tests {
         timeline.recorded(&ticket);
         timeline.waited(c, ticket);
         assert!(!timeline.ordered(Some(c), work));
+    }
+
+    #[test]
+    fn work_behind_an_earlier_fence_does_not_follow_a_later_wait() {
+        let (mut timeline, [a, b, c]) = with_streams();
+        let (work, before) = (timeline.now(a), fence(&mut timeline, b).stamp);
+        wait_for(&mut timeline, b, a);
+        let after = fence(&mut timeline, b).stamp;
+        assert!(before.epoch < after.epoch && after != timeline.now(b));
+        assert_eq!(timeline.first_after(b, work), Some(after));
+        assert_eq!(timeline.first_after(c, work), None);
     }
 
     #[test]

@@ -37,13 +37,15 @@ pub(crate) struct Uses {
     by_stream: Vec<Use>,
     /// Reads and writes that have begun and not ended.
     in_progress: [u32; 2],
+    /// The last write replaced all of the block with bytes that the host gave.
+    pub from_host: bool,
 }
 
 impl Uses {
     #[inline]
     pub fn clear(&mut self) {
         self.by_stream.clear();
-        self.in_progress = [0; 2];
+        (self.in_progress, self.from_host) = ([0; 2], false);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -113,6 +115,8 @@ impl Uses {
     /// A write on `stream` follows all earlier uses, so from then on it stands for them.
     pub fn supersede(&mut self, stream: StreamId) {
         self.by_stream.retain(|used| used.stream == stream || used.until_drop);
+        self.by_stream.iter_mut().for_each(|used| used.wrote = 0);
+        self.from_host = false;
     }
 
     /// The block is being dropped: whatever was open ends now.

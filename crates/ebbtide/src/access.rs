@@ -13,6 +13,24 @@ use crate::{Element, Error, Result, Stream, View};
 /// How long a launch and another thread's access to the same buffer wait for each other.
 const CONTENTION_PATIENCE: Duration = Duration::from_secs(1);
 
+/// What a piece of work does with a block.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub block: BlockId,
+    pub kind: AccessKind,
+    /// The work needs what the block held before.
+    pub reads: bool,
+    /// The bytes that it writes with no regard to what they held.
+    pub replaces: Option<u64>,
+}
+
+impl Operand {
+    /// Work that may leave any part of the block as it was, and that a failed result does not stop.
+    pub fn touching(block: BlockId) -> Self {
+        Self { block, kind: AccessKind::Write, reads: false, replaces: None }
+    }
+}
+
 /// Permission for work on one stream to use a buffer. Keep it until that work has been queued.
 ///
 /// A reference to it is a cudarc kernel argument. On the simulator, taking the guards is the kernel.
@@ -21,9 +39,11 @@ pub struct Access<'a> {
     pub(crate) address: u64,
     storage: &'a Storage,
     stream: &'a Stream,
-    kind: AccessKind,
+    operand: Operand,
     /// `None` in a capture, where each launch is tracked instead.
     span: Option<Span>,
+    /// Once the work is queued: whether its bytes come from the host.
+    queued_from_host: Option<bool>,
 }
 
 impl Access<'_> {
@@ -32,9 +52,10 @@ impl Access<'_> {
         self.address
     }
 
-    /// The block and the kind of access, unless it is being captured.
-    pub(crate) fn tracked(&self) -> Option<(BlockId, AccessKind)> {
-        self.span.map(|_| (self.storage.block, self.kind))
+    /// Says that the write is queued, so that it counts as replacing what was there.
+    pub(crate) fn queued(mut self, from_host: bool) -> Self {
+        self.queued_from_host = Some(from_host);
+        self
     }
 
     /// Ends the guard before its work is queued, and leaves the use open instead.
@@ -49,14 +70,18 @@ impl Drop for Access<'_> {
     fn drop(&mut self) {
         if let Some(span) = self.span {
             let heap = &mut self.stream.shared().state().heap;
-            heap.end_access(self.storage.block, self.stream.inner.id, self.kind, span);
+            let Operand { block, kind, replaces, .. } = self.operand;
+            if let Some((bytes, from_host)) = replaces.zip(self.queued_from_host) {
+                heap.overwrite(block, bytes, from_host);
+            }
+            heap.end_access(block, self.stream.inner.id, kind, span);
         }
     }
 }
 
 impl fmt::Debug for Access<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Access({:?} of {:#x} on {:?})", self.kind, self.address, self.stream)
+        write!(f, "Access({:?} of {:#x} on {:?})", self.operand.kind, self.address, self.stream)
     }
 }
 
@@ -65,31 +90,31 @@ impl<'a, T: Element> View<'a, T> {
     pub(crate) fn announced(self, stream: &'a Stream, kind: AccessKind) -> Result<Access<'a>> {
         let access = self.access(stream, kind)?;
         stream.shared().backend.announce(stream.raw(), self.address(), self.bytes(), kind);
-        Ok(access)
+        Ok(access.queued(false))
+    }
+
+    pub(crate) fn operand(self, kind: AccessKind) -> Operand {
+        let (block, reads) = (self.storage.block, kind == AccessKind::Read);
+        Operand { block, kind, reads, replaces: (!reads).then(|| self.bytes()) }
     }
 
     /// The caller holds the borrow that `kind` needs.
     pub(crate) fn access(self, stream: &'a Stream, kind: AccessKind) -> Result<Access<'a>> {
-        let storage = self.storage;
+        let (storage, operand) = (self.storage, self.operand(kind));
         stream.runtime().check_owns(storage.stream.runtime(), "buffer")?;
         let span = match stream.current_capture()? {
-            Some(capture) => capture.note_use(storage.block, kind).map(|()| None)?,
-            None => {
-                let heap = &mut stream.begin_accesses(&[(storage.block, kind)])?.heap;
-                if kind == AccessKind::Write {
-                    heap.overwrite(storage.block, self.bytes());
-                }
-                Some(Span::Queued)
-            }
+            Some(capture) => capture.note_use(operand).map(|()| None)?,
+            None => stream.begin_accesses(&[operand]).map(|_| Some(Span::Queued))?,
         };
-        Ok(Access { address: self.address(), storage, stream, kind, span })
+        let address = self.address();
+        Ok(Access { address, storage, stream, operand, span, queued_from_host: None })
     }
 
     pub(crate) fn keep_until_drop(self, stream: &Stream) -> Result<()> {
         stream.runtime().check_owns(self.storage.stream.runtime(), "buffer")?;
         let block = self.storage.block;
         match stream.current_capture()? {
-            Some(capture) => capture.note_use(block, AccessKind::Write),
+            Some(capture) => capture.note_use(Operand::touching(block)),
             None => {
                 self.storage.keep_alive(stream);
                 Ok(stream.shared().state().heap.keep_until_drop(block, stream.inner.id)?)
@@ -103,17 +128,14 @@ impl<'a, T: Element> View<'a, T> {
         if !shared.has_failures() {
             return Ok(());
         }
-        let state = shared.state();
-        state.failures.check_contents(&state.heap, self.storage.block)
+        let State { heap, failures, .. } = &mut *shared.state();
+        failures.check_contents(heap, self.storage.block)
     }
 }
 
 impl Stream {
     /// Orders this stream after the blocks' conflicting uses, and begins all the accesses or none.
-    pub(crate) fn begin_accesses(
-        &self,
-        blocks: &[(BlockId, AccessKind)],
-    ) -> Result<StateGuard<'_, State>> {
+    pub(crate) fn begin_accesses(&self, operands: &[Operand]) -> Result<StateGuard<'_, State>> {
         let (stream, mut contended_since) = (self.inner.id, None);
         loop {
             let mut state = self.shared().state();
@@ -121,12 +143,12 @@ impl Stream {
             if heap.timeline.is_capturing(stream) {
                 return Err(crate::graph::captured_elsewhere());
             }
-            let mut conflicts =
-                blocks.iter().map(|&(block, kind)| heap.conflict(block, stream, kind));
-            if let Some(stamp) = conflicts.find_map(Result::transpose).transpose()? {
+            let mut conflicts = operands.iter().map(|o| heap.conflict(o.block, stream, o.kind));
+            let conflict = conflicts.find_map(Result::transpose).transpose();
+            if let Some(stamp) = conflict.map_err(|refusal| failures.explain(refusal))? {
                 drop(state);
                 self.order_after(stamp)?;
-            } else if blocks.iter().any(|&(block, kind)| heap.is_contended(block, kind)) {
+            } else if operands.iter().any(|o| heap.is_contended(o.block, o.kind)) {
                 drop(state);
                 if contended_since.get_or_insert_with(Instant::now).elapsed() > CONTENTION_PATIENCE
                 {
@@ -135,10 +157,8 @@ impl Stream {
                 }
                 std::thread::sleep(Duration::from_micros(20));
             } else {
-                blocks
-                    .iter()
-                    .try_for_each(|&access| failures.check_access(heap, access, stream))?;
-                blocks.iter().for_each(|&(block, kind)| heap.begin_access(block, stream, kind));
+                failures.check_accesses(heap, operands, stream)?;
+                operands.iter().for_each(|o| heap.begin_access(o.block, stream, o.kind));
                 return Ok(state);
             }
         }

@@ -89,7 +89,8 @@ pub enum FailureCause {
     Deadline(Duration),
     /// The application aborted the communicator.
     Aborted,
-    /// The transport reported an error, usually because a peer has gone.
+    /// A peer has gone or has failed, the transport reported an error, or a call was queued
+    /// behind another communicator's failed one.
     Transport(String),
     /// The ranks made different calls.
     Mismatch(String),
@@ -116,6 +117,10 @@ impl From<ebbtide_core::Refusal> for Error {
                 format!("pool {pool:?} is in use by a graph, an access guard or another thread")
             }
             Refusal::OverLimit(pool) => format!("pool {pool:?} does not fit under the limit"),
+            Refusal::Retired(pool) => format!(
+                "pool {pool:?} was registered with a communicator that failed, and a peer may \
+                 still write into its old buffers; allocate new ones"
+            ),
         })
     }
 }

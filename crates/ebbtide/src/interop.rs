@@ -85,14 +85,14 @@ impl<T: Element> View<'_, T> {
         if runtime.cuda()?.check_trackable(on).is_err() {
             // No fence of ours can go on that stream, so the host waits before and after.
             warn_of_synchronising();
-            let address = self.access(home, kind)?.address();
+            let address = self.announced(home, kind)?.address();
             home.synchronize()?;
             return Ok((address, SyncOnDrop::Sync(Some(on))));
         }
         let raw = RawStream(on.cu_stream() as u64);
         let known = Stream::find(&runtime.shared.state().streams, raw);
         if let Some(stream) = known {
-            return Ok((self.access(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
+            return Ok((self.announced(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
         }
         // Nothing keeps this stream alive for a later fence, so its work must end in this call.
         if runtime.shared.backend.capture_id(raw)?.is_some() {
@@ -104,7 +104,7 @@ impl<T: Element> View<'_, T> {
         // SAFETY: `on` outlives this borrow, and so the attachment.
         let stream =
             Stream::for_one_call(runtime, unsafe { runtime.cuda()?.adopt_raw(on.cu_stream()) }?);
-        let address = self.access(&stream, kind)?.address();
+        let address = self.announced(&stream, kind)?.address();
         Ok((address, SyncOnDrop::Sync(Some(on))))
     }
 }

@@ -30,6 +30,7 @@ mod element;
 mod error;
 mod graph;
 mod interop;
+mod notices;
 mod out_of_memory;
 mod pool;
 mod runtime;

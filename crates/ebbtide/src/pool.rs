@@ -1,11 +1,13 @@
 //! Named pools: control over where buffers live, and sleep.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use ebbtide_core::{PageHandle, PoolId, PoolKind, PoolSpec, Refusal};
 
-use crate::backend::{AccessKind, Opaque};
+use crate::access::Operand;
+use crate::backend::Opaque;
 use crate::runtime::Shared;
 use crate::{Buffer, Element, Error, PoolStats, Result, Runtime, Stream, lock};
 
@@ -41,6 +43,12 @@ impl PoolOptions {
     pub fn registered(mut self, bytes: u64) -> Self {
         self.spec.kind = PoolKind::Registered;
         self.reserve(bytes)
+    }
+
+    fn open(&self, runtime: &Runtime) -> OpenPool {
+        let open = OpenPool::new(runtime, self.spec.clone());
+        runtime.shared.state().heap.guarantee(open.id, self.reserve);
+        open
     }
 }
 
@@ -79,8 +87,10 @@ pub struct Pool {
 }
 
 struct PoolInner {
-    open: OpenPool,
-    spec: PoolSpec,
+    runtime: Runtime,
+    /// Replaced when a failure has retired it.
+    open: Mutex<Arc<OpenPool>>,
+    options: PoolOptions,
     /// The offloaded contents. Held while the pool falls asleep or wakes.
     saved: Mutex<Option<Opaque>>,
 }
@@ -109,7 +119,7 @@ impl Runtime {
     /// Makes a named pool.
     #[track_caller]
     pub fn pool(&self, options: PoolOptions) -> Result<Pool> {
-        let PoolOptions { spec, reserve } = options;
+        let (spec, reserve) = (&options.spec, options.reserve);
         let problem = if reserve > spec.cap {
             Some(format!("its reservation of {reserve} bytes exceeds its cap of {}", spec.cap))
         } else {
@@ -118,17 +128,17 @@ impl Runtime {
         if let Some(problem) = problem {
             return Err(Error::InvalidArgument(format!("pool {:?}: {problem}", spec.name)));
         }
-        let open = OpenPool::new(self, spec.clone());
-        self.shared.state().heap.guarantee(open.id, reserve);
-        self.shared.reserve(open.id, reserve)?;
-        Ok(Pool { inner: Arc::new(PoolInner { open, spec, saved: Mutex::default() }) })
+        let open = Mutex::new(Arc::new(options.open(self)));
+        self.shared.reserve(lock(&open).id, reserve)?;
+        let inner = PoolInner { runtime: self.clone(), open, options, saved: Mutex::default() };
+        Ok(Pool { inner: Arc::new(inner) })
     }
 }
 
 impl Pool {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.inner.spec.name
+        &self.inner.options.spec.name
     }
 
     /// As [`Stream::alloc`], from this pool.
@@ -137,59 +147,63 @@ impl Pool {
     /// that use is what waits for the memory's previous users.
     #[track_caller]
     pub fn alloc<T: Element>(&self, stream: &Stream, len: usize) -> Result<Buffer<T>> {
-        self.inner.open.runtime.check_owns(stream.runtime(), "stream")?;
-        let lane = self.shared().state().heap.lane(self.id(), Some(stream.inner.id));
+        self.inner.runtime.check_owns(stream.runtime(), "stream")?;
+        let open = self.usable()?;
+        let lane = self.shared().state().heap.lane(open.id, Some(stream.inner.id));
         let (request, capture) = (stream.request::<T>(lane, len)?, stream.current_capture()?);
         let waiter = capture.is_none().then(|| (stream.inner.id, stream.raw()));
         let served = self.shared().allocate_slowly(&request, waiter)?;
         let buffer = Buffer::new(stream, served, len);
         if let Some(capture) = capture {
-            capture.note_use(served.0, AccessKind::Write)?;
+            capture.note_use(Operand::touching(served.0))?;
         }
         Ok(buffer)
     }
 
     /// Its counters.
     pub fn stats(&self) -> PoolStats {
+        let open = self.open();
         let heap = &mut self.shared().state().heap;
         heap.settle();
-        heap.pool_stats(self.id())
+        heap.pool_stats(open.id)
     }
 
     /// Frees all its buffers at once, as if each had been dropped. Using one afterwards is an
     /// error. Fails while a graph or an [`Access`](crate::Access) refers to one.
     pub fn reset(&self) -> Result<()> {
-        Ok(self.shared().state().heap.reset_pool(self.id())?)
+        let open = self.open();
+        let outcome = self.shared().state().heap.reset_pool(open.id);
+        Ok(outcome?)
     }
 
     /// Waits for the work on its buffers, then returns all its pages to the driver. The buffers
     /// keep their addresses, and using one is an error until [`Pool::wake`].
     pub fn sleep(&self, contents: Sleep) -> Result<()> {
         let _span = tracing::info_span!("sleep", pool = self.name()).entered();
-        if self.inner.spec.kind == PoolKind::Registered {
+        if self.is_registered() {
             let message = format!("pool {:?} is registered, so it cannot sleep", self.name());
             return Err(Error::Unsupported(message));
         }
-        let (shared, mut saved) = (self.shared(), lock(&self.inner.saved));
+        let (shared, id, mut saved) = (self.shared(), self.open().id, lock(&self.inner.saved));
         if self.stats().asleep {
             return Ok(());
         }
-        let orders = shared.state().heap.take_idle_of(self.id());
+        let orders = shared.state().heap.take_idle_of(id);
         shared.release(orders)?;
-        let work = shared.state().heap.begin_sleep(self.id())?;
-        let pages = shared.state().heap.pages_of(self.id());
+        let work = shared.state().heap.begin_sleep(id)?;
+        let pages = shared.state().heap.pages_of(id);
         let outcome =
             work.iter().try_for_each(|&stamp| shared.wait_on_host(stamp, "a pool's work"));
         match outcome.and_then(|()| self.unmap_all(&pages, contents)) {
             Ok(offloaded) => *saved = offloaded,
             Err(error) => {
-                shared.state().heap.cancel_sleep(self.id());
+                shared.state().heap.cancel_sleep(id);
                 return Err(error);
             }
         }
         // A page that the driver refuses is offered again at the next trim.
         pages.iter().for_each(|&(_, _, page)| _ = shared.release_page(page));
-        shared.state().heap.finish_sleep(self.id());
+        shared.state().heap.finish_sleep(id);
         Ok(())
     }
 
@@ -218,8 +232,8 @@ impl Pool {
     #[track_caller]
     pub fn wake(&self) -> Result<()> {
         let _span = tracing::info_span!("wake", pool = self.name()).entered();
-        let (shared, mut saved) = (self.shared(), lock(&self.inner.saved));
-        let pages = shared.state().heap.pages_of(self.id());
+        let (shared, id, mut saved) = (self.shared(), self.open().id, lock(&self.inner.saved));
+        let pages = shared.state().heap.pages_of(id);
         if self.try_wake(&pages, saved.as_ref())? || {
             shared.release_idle(u64::MAX)?;
             self.try_wake(&pages, saved.as_ref())?
@@ -228,13 +242,13 @@ impl Pool {
             return Ok(());
         }
         drop(saved);
-        Err(shared.pool_out_of_memory(self.id(), pages.iter().map(|page| page.1).sum()))
+        Err(shared.pool_out_of_memory(id, pages.iter().map(|page| page.1).sum()))
     }
 
     /// Returns false if there is no room.
     fn try_wake(&self, pages: &[Page], saved: Option<&Opaque>) -> Result<bool> {
-        let shared = self.shared();
-        let begun = shared.state().heap.begin_wake(self.id());
+        let (shared, id) = (self.shared(), self.open().id);
+        let begun = shared.state().heap.begin_wake(id);
         match begun {
             Ok(true) => {}
             Ok(false) => return Ok(true),
@@ -265,15 +279,21 @@ impl Pool {
                 .for_each(|&(address, bytes, _)| _ = shared.backend.unmap(address, bytes));
             handles.iter().for_each(|&page| _ = shared.release_page(page));
         }
-        shared.state().heap.finish_wake(self.id(), awake.then_some(&handles));
+        shared.state().heap.finish_wake(id, awake.then_some(&handles));
         outcome
     }
 
-    /// The address and size of a registered pool's one page.
-    pub(crate) fn registered_range(&self, runtime: &Runtime) -> Result<(u64, u64)> {
-        runtime.check_owns(&self.inner.open.runtime, "pool")?;
-        match (self.inner.spec.kind, &self.shared().state().heap.pages_of(self.id())[..]) {
-            (PoolKind::Registered, &[(address, bytes, _)]) => Ok((address, bytes)),
+    /// The addresses of a registered pool's one page.
+    #[track_caller]
+    pub(crate) fn registered_range(
+        &self,
+        runtime: &Runtime,
+    ) -> Result<(Arc<OpenPool>, Range<u64>)> {
+        runtime.check_owns(&self.inner.runtime, "pool")?;
+        let open = self.usable()?;
+        let pages = self.shared().state().heap.pages_of(open.id);
+        match pages[..] {
+            [(address, bytes, _)] if self.is_registered() => Ok((open, address..address + bytes)),
             _ => Err(Error::InvalidArgument(format!(
                 "pool {:?} was not made with `PoolOptions::registered`",
                 self.name()
@@ -281,17 +301,35 @@ impl Pool {
         }
     }
 
-    /// The first address of a registered pool, which its buffers' offsets count from.
+    /// The first address of a registered pool, which its buffers' offsets count from. It changes
+    /// if a communicator that the pool is registered with fails.
     pub fn base_address(&self) -> Result<u64> {
-        self.registered_range(&self.inner.open.runtime).map(|(address, _)| address)
+        self.registered_range(&self.inner.runtime).map(|(_, addresses)| addresses.start)
     }
 
-    pub(crate) fn id(&self) -> PoolId {
-        self.inner.open.id
+    fn is_registered(&self) -> bool {
+        self.inner.options.spec.kind == PoolKind::Registered
+    }
+
+    fn open(&self) -> Arc<OpenPool> {
+        lock(&self.inner.open).clone()
+    }
+
+    /// As [`Pool::open`], with new memory if a failure has retired the old.
+    #[track_caller]
+    fn usable(&self) -> Result<Arc<OpenPool>> {
+        let (PoolInner { runtime, options, .. }, mut open) = (&*self.inner, lock(&self.inner.open));
+        if self.is_registered() && runtime.shared.has_failures() {
+            if runtime.shared.state().heap.is_retired(open.id) {
+                *open = Arc::new(options.open(runtime));
+            }
+            runtime.shared.reserve(open.id, options.reserve)?;
+        }
+        Ok(open.clone())
     }
 
     fn shared(&self) -> &Shared {
-        &self.inner.open.runtime.shared
+        &self.inner.runtime.shared
     }
 }
 

@@ -106,8 +106,8 @@ impl Stream {
             return known;
         }
         let State { heap, failures, .. } = &mut *state;
-        failures.mark_followers(&heap.timeline);
         let id = heap.timeline.add_stream();
+        failures.spare_new_stream(heap.timeline.now(id));
         let inner = Arc::new(StreamInner {
             runtime: runtime.clone(),
             id,
@@ -159,7 +159,7 @@ impl Stream {
         self.order_after(work)?;
         if self.shared().has_failures() {
             let state = &mut *self.shared().state();
-            state.failures.pass_on(&state.heap.timeline, work, self.inner.id);
+            state.failures.pass_on(&mut state.heap.timeline, work, self.inner.id);
         }
         Ok(())
     }
@@ -301,14 +301,14 @@ impl Fence {
     pub fn is_finished(&self) -> Result<bool> {
         let (shared, stamp) = (&self.runtime.shared, self.stamp()?);
         let finished = shared.finishes(stamp, Duration::ZERO)?;
-        shared.check_failures(stamp.stream).map(|()| finished)
+        shared.check_failures(stamp).map(|()| finished)
     }
 
     /// Blocks until the work has finished, at most for the `deadline` setting.
     pub fn synchronize(&self) -> Result<()> {
         let (shared, stamp) = (&self.runtime.shared, self.stamp()?);
         shared.wait_on_host(stamp, "a stream's work")?;
-        shared.check_failures(stamp.stream)
+        shared.check_failures(stamp)
     }
 
     pub(crate) fn stamp(&self) -> Result<Stamp> {

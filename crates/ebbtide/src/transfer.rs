@@ -19,10 +19,11 @@ impl Stream {
         check_lengths(from.len(), to.view().len())?;
         let to = to.view().access(self, Write)?;
         let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
-        if from.is_empty() {
-            return Ok(());
+        if !from.is_empty() {
+            backend.upload(self.raw(), bytemuck::cast_slice(from), to.address(), deadline)?;
         }
-        backend.upload(self.raw(), bytemuck::cast_slice(from), to.address(), deadline)
+        drop(to.queued(true));
+        Ok(())
     }
 
     /// Waits for this stream, at most for the `deadline` setting, and returns the contents.
@@ -37,7 +38,6 @@ impl Stream {
         })?;
         // Waiting here, not in the copy, lets a stuck collective be named.
         self.synchronize()?;
-        from.check_producer()?;
         if !from.is_empty() {
             data.resize(from.len(), bytemuck::Zeroable::zeroed());
             let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
@@ -48,18 +48,21 @@ impl Stream {
                 deadline,
             )?;
         }
-        Ok(data)
+        // Last, since an aborted peer can write into a registered pool at any time.
+        self.shared().communicators.heed_peers();
+        from.check_producer().map(|()| data)
     }
 
     /// Queues setting every element to `value`.
     pub fn fill<B: Writable>(&self, to: &mut B, value: B::Element) -> Result<()> {
         let to = to.view();
         let access = to.access(self, Write)?;
-        if to.is_empty() {
-            return Ok(());
+        if !to.is_empty() {
+            let pattern = bytemuck::bytes_of(&value);
+            self.shared().backend.fill(self.raw(), access.address(), pattern, to.len() as u64)?;
         }
-        let pattern = bytemuck::bytes_of(&value);
-        self.shared().backend.fill(self.raw(), access.address(), pattern, to.len() as u64)
+        drop(access.queued(true));
+        Ok(())
     }
 
     /// Queues a copy between buffers of the same length.
@@ -71,10 +74,12 @@ impl Stream {
         let (from, to) = (from.view(), to.view());
         check_lengths(from.len(), to.len())?;
         let (source, target) = (from.access(self, Read)?, to.access(self, Write)?);
-        if from.is_empty() {
-            return Ok(());
+        if !from.is_empty() {
+            let backend = &self.shared().backend;
+            backend.copy(self.raw(), source.address(), target.address(), from.bytes())?;
         }
-        self.shared().backend.copy(self.raw(), source.address(), target.address(), from.bytes())
+        drop(target.queued(false));
+        Ok(())
     }
 }
 

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
+use ebbtide::cuda::{self, Library, LibraryInfo};
 use ebbtide::sim::Sim;
 use ebbtide::{
-    BackendKind, Builder, CommId, Communicator, Error, OutOfMemory, Readable, Reduce, Result,
-    Runtime, Stream,
+    BackendKind, Builder, CollectiveError, CommId, Communicator, Error, OutOfMemory, Readable,
+    Reduce, Registration, Result, Runtime, Stream,
 };
-pub use ranks::{Plan, check_sim};
+pub use ranks::{Plan, check_sim, start_copy};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -55,6 +56,9 @@ pub struct Bench {
     pub world: usize,
     /// This rank's device, if it is simulated.
     pub sim: Option<Sim>,
+    device: usize,
+    /// Whether the other ranks are in other processes.
+    pub has_own_process: bool,
     meeting: meeting::Meeting,
     verifier: verifier::Verifier,
 }
@@ -87,7 +91,7 @@ impl Bench {
 
     /// Default settings, except that pages and the pending budget shrink with the sizes.
     pub fn builder(&self) -> Builder {
-        let builder = Runtime::builder().backend(self.backend);
+        let builder = Runtime::builder().backend(self.backend).device(self.device);
         let builder = self.sim.iter().cloned().fold(builder, Builder::sim);
         let builder = builder.set("deadline", "30s").set("join_deadline", "60s");
         match self.is_scaled_down() {
@@ -135,6 +139,22 @@ impl Bench {
         Ok(comm)
     }
 
+    /// Makes the first send from `from` to `to`, which waits for the other end to connect.
+    pub fn connect(&self, comm: &Communicator, a: &Stream, [from, to]: [usize; 2]) -> Result<()> {
+        let mut data = a.alloc::<u32>(64)?;
+        if self.rank == from {
+            comm.send(a, &data, to)?.synchronize()?;
+        } else if self.rank == to {
+            comm.receive(a, &mut data, from)?.synchronize()?;
+        }
+        Ok(())
+    }
+
+    /// Makes this rank's later collectives wait for a peer, where the peers are imaginary.
+    pub fn lose_peer(&self) {
+        self.sim.iter().for_each(Sim::stall_peer);
+    }
+
     /// Queues a kernel that reads all of `data` and counts the elements that are not `value`.
     /// The host does not wait, so no race is hidden; the test fails at its end if any were found.
     pub fn expect(
@@ -171,9 +191,26 @@ impl Bench {
         })
     }
 
+    /// The ways in which this rank's NCCL, if it has one, can register a pool.
+    pub fn registrations(&self) -> Vec<Registration> {
+        let is_too_old = |nccl: LibraryInfo| {
+            nccl.version.split('.').map(|part| part.parse::<u32>().unwrap()).lt([2, 29, 7])
+        };
+        match self.backend == BackendKind::Cuda && is_too_old(cuda::load(Library::Nccl).unwrap()) {
+            true => vec![Registration::Buffers],
+            false => vec![Registration::Buffers, Registration::Window],
+        }
+    }
+
+    /// Ends this rank's process as a program does that has nothing left to do.
+    pub fn exit(&self) -> ! {
+        self.meeting.report_success();
+        std::process::exit(0)
+    }
+
     /// Ends this rank's process with no goodbye, if it has one to itself.
     pub fn vanish(&self) {
-        if self.backend == BackendKind::Cuda {
+        if self.has_own_process {
             self.meeting.report_success();
             // SAFETY: it ends the process, and runs nothing more.
             unsafe { libc::_exit(0) }
@@ -223,6 +260,25 @@ pub fn out_of_memory<T: Debug>(result: Result<T>) -> OutOfMemory {
         Err(Error::OutOfMemory(report)) => *report,
         other => panic!("expected to run out of memory, but got {other:?}"),
     }
+}
+
+#[track_caller]
+pub fn failure<T: Debug>(result: Result<T>) -> CollectiveError {
+    match result {
+        Err(Error::Collective(error)) => *error,
+        other => panic!("expected a failed collective, but got {other:?}"),
+    }
+}
+
+/// Returns once the link has let go of its streams, which `abort` alone does not wait for.
+pub fn abort(comm: &Communicator) {
+    comm.abort();
+    failure(comm.shutdown());
+}
+
+/// A communicator that has only this rank.
+pub fn alone(runtime: &Runtime) -> Result<Communicator> {
+    Communicator::join(runtime, CommId::new(runtime)?, 0, 1)
 }
 
 /// Checks that a result is the given kind of error, and that its message has these words.

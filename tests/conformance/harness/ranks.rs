@@ -1,7 +1,10 @@
 //! Running a scenario's ranks: as threads, or on CUDA as copies of this test binary.
 //!
-//! NCCL accepts several ranks on one GPU only from processes that claim different hosts. A
-//! context is slow to make, so most tests of one rank run in this process instead. They take
+//! Each rank takes a GPU of its own if there are enough. `TEST_TRANSPORT=p2p` has NCCL connect them
+//! directly, which on one GPU needs 2.30.3; by default they claim different hosts, and use sockets.
+//! With `TEST_RANKS=threads` they are threads of one copy.
+//!
+//! A context is slow to make, so most tests of one rank run in this process instead. They take
 //! turns, or one test's held stream could block another's driver calls.
 
 use std::fs::{self, File};
@@ -32,6 +35,7 @@ type Scenario = fn(&Bench) -> Result<()>;
 pub struct Plan {
     world: usize,
     alone: bool,
+    needs_processes: bool,
     time_limit: Duration,
 }
 
@@ -52,6 +56,7 @@ impl Plan {
         Self {
             world,
             alone: false,
+            needs_processes: false,
             time_limit: from_env("CONFORMANCE_TIME_LIMIT")
                 .map_or(2 * PATIENCE, Duration::from_secs),
         }
@@ -59,6 +64,16 @@ impl Plan {
 
     pub fn alone(self) -> Self {
         Self { alone: true, ..self }
+    }
+
+    /// On CUDA the ranks are processes, whatever `TEST_RANKS` says.
+    pub fn in_own_processes(self) -> Self {
+        Self { needs_processes: true, ..self }
+    }
+
+    fn uses_threads(&self) -> bool {
+        let asked = std::env::var("TEST_RANKS").is_ok_and(|ranks| ranks == "threads");
+        asked && self.world > 1 && !self.needs_processes
     }
 
     pub fn lasting(self, duration: Duration) -> Self {
@@ -98,14 +113,22 @@ impl Plan {
         scenario: Scenario,
     ) {
         let began = Instant::now();
+        let on_gpu = backend == BackendKind::Cuda;
+        let device = if on_gpu { rank % ebbtide::cuda::device_count().unwrap() } else { 0 };
         let bench = Bench {
             backend,
             rank,
             world: self.world,
             sim,
+            device,
+            has_own_process: on_gpu && !self.uses_threads(),
             meeting: Meeting::new(directory, rank, self.world),
-            verifier: Verifier::new(backend),
+            verifier: Verifier::new(backend, device),
         };
+        if on_gpu && self.uses_threads() {
+            // Setting up waits for the whole device, and so for any peer's collective.
+            bench.barrier();
+        }
         let set_up = began.elapsed();
         if let Err(error) = scenario(&bench) {
             panic!("rank {rank}: {error}\n{error:?}");
@@ -120,7 +143,13 @@ impl Plan {
     /// `test` is the calling test's path, beginning with this crate's name.
     pub fn cuda(&self, test: &str, scenario: Scenario) {
         if let Some((rank, directory)) = from_env(RANK).zip(from_env::<PathBuf>(DIRECTORY)) {
-            return self.run_rank(BackendKind::Cuda, None, rank, &directory, scenario);
+            let run = |rank| self.run_rank(BackendKind::Cuda, None, rank, &directory, scenario);
+            return match self.uses_threads() {
+                true => std::thread::scope(|scope| {
+                    (0..self.world).for_each(|rank| _ = scope.spawn(move || run(rank)));
+                }),
+                false => run(rank),
+            };
         }
         // A failed test poisons the lock, which still locks.
         let _turn = match self.alone {
@@ -142,16 +171,27 @@ impl Plan {
 
     fn in_processes(&self, test: &str, directory: &Path) {
         let log = |rank| directory.join(format!("log.{rank}"));
-        let start = |rank| start_rank(test, rank, directory, &log(rank));
-        let mut ranks: Vec<Child> = (0..self.world).map(start).collect();
+        let start = |rank: usize| {
+            let (log, mut copy) = (File::create(log(rank)).unwrap(), start_copy(test, rank));
+            if self.uses_threads() {
+                // They share a context, where a kernel must neither queue nor load behind a
+                // waiting peer, and all their kernels must fit at once.
+                copy.env("CUDA_DEVICE_MAX_CONNECTIONS", "32").env("CUDA_MODULE_LOADING", "EAGER");
+                copy.env("NCCL_MAX_CTAS", "8");
+            }
+            copy.env(RANK, rank.to_string()).env(DIRECTORY, directory);
+            copy.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()
+        };
+        let copies = if self.uses_threads() { 1 } else { self.world };
+        let mut ranks: Vec<Child> = (0..copies).map(start).collect();
         let began = Instant::now();
         self.supervise(&mut ranks);
 
-        let mut passed = true;
+        let mut passed = (0..self.world).all(|rank| meeting::has_succeeded(directory, rank));
         for (rank, mut child) in ranks.into_iter().enumerate() {
             let _ = child.kill();
             let status = child.wait().unwrap();
-            passed &= status.success() && meeting::has_succeeded(directory, rank);
+            passed &= status.success();
             let output = fs::read(log(rank)).unwrap();
             let output = String::from_utf8_lossy(&output);
             println!(
@@ -179,17 +219,15 @@ impl Plan {
     }
 }
 
-fn start_rank(test: &str, rank: usize, directory: &Path, log: &Path) -> Child {
-    let log = File::create(log).unwrap();
-    Command::new(std::env::current_exe().unwrap())
-        .args([test, "--exact", "--ignored", "--nocapture", "--quiet"])
-        .env(RANK, rank.to_string())
-        .env(DIRECTORY, directory)
-        .env("NCCL_HOSTID", format!("conformance-{rank}"))
-        .env("NCCL_SOCKET_IFNAME", "lo")
-        .env("NCCL_IB_DISABLE", "1")
-        .stdout(log.try_clone().unwrap())
-        .stderr(log)
-        .spawn()
-        .unwrap()
+/// The command for a copy of this binary that runs `test` as one of several NCCL ranks.
+pub fn start_copy(test: &str, rank: usize) -> Command {
+    let mut copy = Command::new(std::env::current_exe().unwrap());
+    copy.args([test, "--exact", "--ignored", "--nocapture", "--quiet"]);
+    copy.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+    match std::env::var("TEST_TRANSPORT").as_deref() {
+        Ok("p2p") => copy.env("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+        Ok("sockets") | Err(_) => copy.env("NCCL_HOSTID", format!("conformance-{rank}")),
+        Ok(other) => panic!("TEST_TRANSPORT is p2p or sockets, not {other}"),
+    };
+    copy
 }

@@ -22,11 +22,11 @@ pub enum Verifier {
 }
 
 impl Verifier {
-    pub fn new(backend: BackendKind) -> Self {
+    pub fn new(backend: BackendKind, device: usize) -> Self {
         if backend == BackendKind::Sim {
             return Self::Sim;
         }
-        let runtime = Runtime::builder().backend(backend).open().unwrap();
+        let runtime = Runtime::builder().backend(backend).device(device).open().unwrap();
         let verifier = match runtime.cuda_context() {
             Ok(context) => Self::load(context.clone()),
             Err(_) => Self::Host(Arc::default()),

@@ -18,6 +18,8 @@ pub enum Refusal {
     Busy(String),
     /// The named pool does not fit under the limit.
     OverLimit(String),
+    /// A peer may still write into the named pool.
+    Retired(String),
 }
 
 impl Heap {
@@ -26,7 +28,7 @@ impl Heap {
         if self.space[block.0].state != State::Live {
             return Err(Refusal::Revoked);
         }
-        self.pools[self.pool_of(block.0)].check_awake()
+        self.pools[self.pool_of(block.0)].check_usable()
     }
 
     /// An earlier use that `stream` must be ordered after before this access, if any is left.
@@ -97,22 +99,37 @@ impl Heap {
         self.start_tracking(block.0, None).collective = Some(collective);
     }
 
-    /// Says that a live block's contents come from this collective.
-    pub fn set_producer(&mut self, block: BlockId, collective: CollectiveId) {
-        self.start_tracking(block.0, None).producer = Some(collective);
-    }
-
-    /// Forgets where the contents came from, if a write of `bytes` replaces them all.
-    pub fn overwrite(&mut self, block: BlockId, bytes: u64) {
-        let record = &mut self.records[block.0 as usize];
-        record.producer.take_if(|_| bytes == record.requested);
-    }
-
-    /// The collective whose result the block holds.
-    pub fn producer(&self, block: BlockId) -> Option<CollectiveId> {
-        let record = &self.records[block.0 as usize];
+    /// The calls whose results are among the block's contents.
+    pub fn producers(&self, block: BlockId) -> &[CollectiveId] {
         let node = &self.space[block.0];
-        record.producer.filter(|_| node.state == State::Live && !node.simple)
+        match node.state == State::Live && !node.simple {
+            true => &self.records[block.0 as usize].producers,
+            false => &[],
+        }
+    }
+
+    /// The same list of a live block, to change.
+    pub fn producers_mut(&mut self, block: BlockId) -> &mut Vec<CollectiveId> {
+        &mut self.start_tracking(block.0, None).producers
+    }
+
+    /// The size that was asked for.
+    pub fn requested_bytes(&self, block: BlockId) -> u64 {
+        self.records[block.0 as usize].requested
+    }
+
+    /// Forgets where the contents came from, if a write of `bytes` has replaced them all.
+    pub fn overwrite(&mut self, block: BlockId, bytes: u64, from_host: bool) {
+        let record = &mut self.records[block.0 as usize];
+        if bytes == record.requested {
+            record.producers.clear();
+            record.uses.from_host = from_host;
+        }
+    }
+
+    /// Whether the contents owe nothing to work on the device.
+    pub fn is_from_host(&self, block: BlockId) -> bool {
+        self.records[block.0 as usize].uses.from_host
     }
 
     /// Whether the block lies in this pool.
@@ -144,8 +161,8 @@ impl Heap {
         }
         if node.simple && (user.is_none() || user != home) {
             node.simple = false;
-            (record.collective, record.producer) = (None, None);
-            (record.graphs, record.dropped) = (0, false);
+            (record.collective, record.graphs, record.dropped) = (None, 0, false);
+            record.producers.clear();
         }
         record
     }

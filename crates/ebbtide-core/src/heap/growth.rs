@@ -60,8 +60,9 @@ type Source = (NodeId, u64, u64);
 impl Heap {
     /// The pool, and then, if `borrowing`, the others whose idle pages it may take.
     pub(super) fn sources(&self, pool: usize, borrowing: bool) -> Vec<usize> {
-        let others = (0..self.pools.len())
-            .filter(|&other| borrowing && other != pool && self.pools[other].gives_pages());
+        let lends = |other: usize| self.pools[other].gives_pages() && !self.pools[other].retired;
+        let others =
+            (0..self.pools.len()).filter(|&other| borrowing && other != pool && lends(other));
         std::iter::once(pool).chain(others).collect()
     }
 

@@ -85,8 +85,8 @@ struct Record {
     uses: Uses,
     /// The rest is valid only once the block is no longer simple.
     collective: Option<CollectiveId>,
-    /// The collective whose result the contents are, in whole or in part.
-    producer: Option<CollectiveId>,
+    /// For each communicator, its last call whose result is among the contents.
+    producers: Vec<CollectiveId>,
     /// Graphs that refer to the block.
     graphs: u32,
     dropped: bool,
@@ -336,7 +336,7 @@ impl Heap {
             requested: 0,
             uses: Uses::default(),
             collective: None,
-            producer: None,
+            producers: Vec::new(),
             graphs: 0,
             dropped: false,
         };

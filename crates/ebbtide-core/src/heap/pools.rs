@@ -72,6 +72,8 @@ pub(super) struct Pool {
     wanted: u64,
     pub phase: Phase,
     pub closed: bool,
+    /// Neither its blocks nor its pages are ever used again.
+    pub retired: bool,
     /// Work that may still touch its free blocks.
     pub debt: Clock,
     /// In a registered pool, the same work with the addresses that it touches.
@@ -89,6 +91,13 @@ impl Pool {
         match self.phase {
             Phase::Awake => Ok(()),
             _ => Err(Refusal::Asleep(self.name.clone())),
+        }
+    }
+
+    pub fn check_usable(&self) -> Result<(), Refusal> {
+        match self.retired {
+            true => Err(Refusal::Retired(self.name.clone())),
+            false => self.check_awake(),
         }
     }
 
@@ -173,6 +182,7 @@ impl Heap {
             wanted: 0,
             phase: Phase::Awake,
             closed: false,
+            retired: false,
             debt: Clock::default(),
             bequests: Vec::new(),
             ready,
@@ -285,6 +295,23 @@ impl Heap {
         (pool.closed, pool.guaranteed) = (true, 0);
     }
 
+    /// Takes the pool's memory out of use. Once it is closed, its pages go to the driver only.
+    pub fn retire_pool(&mut self, pool: PoolId) {
+        self.pools[pool.0].retired = true;
+    }
+
+    /// Whether [`Heap::retire_pool`] has been called.
+    pub fn is_retired(&self, pool: PoolId) -> bool {
+        self.pools[pool.0].retired
+    }
+
+    /// The work that a closed pool with no blocks left still waits for; `None` for any other pool.
+    pub fn last_work_in(&self, pool: PoolId) -> Option<Vec<Stamp>> {
+        let pool = &self.pools[pool.0];
+        (pool.closed && pool.live + pool.pending == 0)
+            .then(|| self.latest_unseen(pool.debt.stamps()))
+    }
+
     /// Closed pools that still have pages, or are still pinned.
     pub fn closed_pools(&self) -> Vec<PoolId> {
         let pools = self.pools.iter().enumerate();
@@ -294,10 +321,7 @@ impl Heap {
 
     /// Whether a pool is closed, with no blocks and no work that could touch its free space.
     pub fn is_closed_and_drained(&self, pool: PoolId) -> bool {
-        let pool = &self.pools[pool.0];
-        pool.closed
-            && pool.live + pool.pending == 0
-            && pool.debt.stamps().all(|stamp| self.timeline.seen(stamp))
+        self.last_work_in(pool).is_some_and(|work| work.is_empty())
     }
 
     /// Lets a closed and drained pool's pages go. A sleeping one has only addresses to give back.

@@ -63,7 +63,7 @@ impl Heap {
     pub fn advise(&mut self, request: &Request, attempt: &mut Attempt) -> Result<Advice, Refusal> {
         let lane = &self.lanes[request.lane.0 as usize];
         let (pool, stream) = (lane.pool, lane.stream);
-        self.pools[pool].check_awake()?;
+        self.pools[pool].check_usable()?;
         if self.pools[pool].kind == PoolKind::Registered {
             return Ok(self.allocate_registered(request));
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Opaque, RawStream};
+use crate::notices::Wires;
 use crate::{DType, Reduce, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,32 +47,49 @@ pub(crate) struct Call {
     pub output: u64,
 }
 
+/// What a join gives.
+pub(crate) struct Joined {
+    pub link: Arc<dyn Link>,
+    /// To the other ranks, and to those of any link that is split from this one.
+    pub wires: Option<Box<dyn Wires>>,
+}
+
 /// Behaves as NCCL does: calls run in the order submitted, even on different streams, and one
-/// that cannot finish keeps its stream busy until [`Link::abort`]. So a call that finished
-/// before any abort has succeeded. Deadlines are the caller's business.
+/// that cannot finish keeps its stream busy until an abort. After an abort *on any rank*, calls
+/// finish over garbage, and nothing here says so. Deadlines are the caller's business.
 pub(crate) trait Link: Send + Sync {
     /// Queues the calls as one group, and returns only once they are on the stream. Called by
-    /// one thread at a time.
-    fn submit(&self, stream: RawStream, calls: &[Call]) -> Result<()>;
+    /// one thread at a time. Calls that are `new` may make it take memory.
+    fn submit(&self, stream: RawStream, calls: &[Call], new: bool) -> Result<()>;
 
     /// The transport's description of a fatal error, if there has been one. Does not block, and
     /// may be called during any other method.
     fn fault(&self) -> Option<String>;
 
-    /// Makes running and queued calls end, and frees the link. May be called during any other
-    /// method, and more than once; later calls fail. May block while a graph holds the link.
-    fn abort(&self);
+    /// Makes running and queued calls end, and later ones fail. Does not block, and may be called
+    /// during any other method, and more than once.
+    fn interrupt(&self);
+
+    /// As [`Link::interrupt`], and frees the link. May block while a graph holds it.
+    fn abort(&self) {
+        self.interrupt();
+    }
 
     /// Frees an idle link in an orderly way, aborting it after `patience`.
     fn close(&self, patience: Duration) -> Result<()>;
 
     /// Joins `members`, which are ranks of this link in their new order. Every rank calls it at
-    /// the same point, with an empty list if it stays out.
+    /// the same point, with an empty list if it stays out. After an error, only an abort helps.
     fn split(&self, members: &[usize], patience: Duration) -> Result<Option<Arc<dyn Link>>>;
 
-    /// Registers one whole mapped page until the result is dropped, which may come after the
-    /// link has closed. Registering a `window` is collective.
+    /// Registers one whole mapped page until the result is dropped or the link is freed.
+    /// Registering a `window` is collective, and dropping the result can wait for a peer.
     fn register(&self, address: u64, bytes: u64, window: bool) -> Result<Opaque>;
+
+    /// Whether a captured call hands its operands' pages to the peers.
+    fn registers_in_captures(&self) -> bool {
+        false
+    }
 
     /// The `ncclComm_t`, if this link has one and has not ended.
     fn nccl_handle(&self) -> Option<u64> {

@@ -13,11 +13,10 @@ mod link;
 mod monitor;
 
 use std::any::Any;
-use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use ebbtide_core::{AccessKind, PageHandle};
-pub(crate) use link::{Call, Link, Operation};
+pub(crate) use link::{Call, Joined, Link, Operation};
 
 use crate::{CommId, Device, Result};
 
@@ -118,11 +117,5 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     fn new_comm_id(&self) -> Result<CommId>;
     /// Waits for every rank, but returns [`crate::Error::Timeout`] after `patience`.
-    fn join(
-        &self,
-        id: &CommId,
-        rank: usize,
-        world: usize,
-        patience: Duration,
-    ) -> Result<Arc<dyn Link>>;
+    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined>;
 }

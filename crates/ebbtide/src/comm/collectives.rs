@@ -136,6 +136,7 @@ impl Communicator {
     /// Both addresses must be aligned device memory (on the host backend, host memory) of that
     /// size. Until the call has finished, or a stream that waited for it frees them in stream
     /// order, they must stay valid, nothing else may touch `output`, and nothing may write `input`.
+    /// After an error, from this call or from its wait, `stream` has waited for whatever was queued.
     #[track_caller]
     pub unsafe fn all_reduce_raw(
         &self,
@@ -175,7 +176,7 @@ impl Communicator {
     #[track_caller]
     fn untracked(&self, stream: &Stream, call: Call) -> Result<InFlight<()>> {
         self.calls().run(stream, |group| {
-            group.calls.push(call);
+            group.push(call);
             Ok(())
         })
     }

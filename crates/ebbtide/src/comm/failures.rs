@@ -1,135 +1,266 @@
 //! Completion is not success: which results a failed communicator has spoilt.
 //!
-//! After an abort the streams drain and their events fire, over garbage. So the host may read
-//! neither a buffer that a failed collective wrote, nor anything on a stream that followed one.
+//! After an abort the streams drain and their events fire, over garbage. So a failure is kept in
+//! two places:
+//!
+//! - On each buffer that a failed call wrote, until all of it is written again.
+//! - On the streams that followed such a call, and on those that use their results. They can be
+//!   neither awaited nor used for collectives until the application has *moved on*.
+//!
+//! Dropping the communicator moves on. So does joining one that takes its place, but a join may be
+//! some other part of the program's, so what those streams wrote meanwhile stays unreadable.
 
-use ebbtide_core::{AccessKind, BlockId, CollectiveId, Heap, Stamp, StreamId, Timeline};
+use std::collections::HashMap;
+use std::ops::Range;
 
+use ebbtide_core::{BlockId, CollectiveId, Heap, Refusal, Stamp, StreamId, Timeline};
+
+use crate::access::Operand;
 use crate::{Error, Result};
 
-struct Failure {
-    communicator: u64,
-    first_sequence: u64,
-    error: Error,
-    /// The failed work, and the serial of its stream, until the application has moved on.
-    spoilt: Vec<(Stamp, u64)>,
-    /// Nobody holds the communicator, so the first report is the last.
-    orphaned: bool,
+/// In a block's producers: not a call's result, but written by work that followed a failed one.
+const FOLLOWER: u64 = 0;
+
+/// The work that follows a failure: runs of epochs, by stream index. Epochs keep counting when an
+/// index is reused, so a stamp outlives its stream here too.
+#[derive(Clone, Default)]
+pub(super) struct Reach(HashMap<StreamId, Vec<Range<u64>>>);
+
+impl Reach {
+    /// The host must not have seen any of `failed` finish.
+    pub fn of(timeline: &Timeline, failed: &[Stamp]) -> Self {
+        let mut reach = Self::default();
+        for stream in timeline.streams() {
+            let followers = failed.iter().filter_map(|&work| timeline.first_after(stream, work));
+            followers.min_by_key(|work| work.epoch).into_iter().for_each(|work| reach.begin(work));
+        }
+        reach
+    }
+
+    pub fn covers(&self, work: Stamp) -> bool {
+        self.0.get(&work.stream).is_some_and(|runs| {
+            let run = runs.get(runs.partition_point(|run| run.end <= work.epoch));
+            run.is_some_and(|run| run.start <= work.epoch)
+        })
+    }
+
+    fn begin(&mut self, first: Stamp) {
+        self.0.entry(first.stream).or_default().push(first.epoch..u64::MAX);
+    }
+
+    fn end_before(&mut self, work: Stamp) {
+        if let Some(run) = self.0.get_mut(&work.stream).and_then(|runs| runs.last_mut()) {
+            run.end = run.end.min(work.epoch);
+        }
+    }
 }
 
-impl Failure {
-    fn reaches(&self, timeline: &Timeline, stream: StreamId) -> bool {
-        self.spoilt.iter().any(|&(work, serial)| {
-            timeline.serial(work.stream) == serial && timeline.follows(stream, work)
-        })
+/// A failure as the streams carry it, for as long as its communicator is held.
+pub(super) struct Spread {
+    pub communicator: u64,
+    /// Its rank and world, which a replacement usually shares.
+    pub place: (usize, usize),
+    /// Communicators with a greater number were joined after the failure.
+    pub newest_communicator: u64,
+    pub reach: Reach,
+    pub standing: Standing,
+}
+
+/// How much the application knows of a failure.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    /// Nothing, and it has dropped the communicator, so the first report is the last.
+    Orphaned,
+    Unknown,
+    /// Some call has returned the error.
+    Known,
+    /// A call on a stream that it reaches has returned the error.
+    Reported,
+    MovedOn,
+}
+
+impl Spread {
+    fn stops(&self, work: Stamp) -> bool {
+        self.standing != Standing::MovedOn && self.reach.covers(work)
+    }
+
+    fn move_on(&mut self, timeline: &mut Timeline) {
+        for stream in timeline.streams().collect::<Vec<_>>() {
+            let last = timeline.now(stream);
+            if self.reach.covers(last) && timeline.start_epoch(stream) != last {
+                self.reach.end_before(timeline.now(stream));
+            }
+        }
+        self.standing = Standing::MovedOn;
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Failures {
-    list: Vec<Failure>,
-    pub(super) watchdogs: usize,
+    /// By communicator: the first call that did not succeed, and why.
+    first: HashMap<u64, (u64, Error)>,
+    /// Oldest first.
+    spreads: Vec<Spread>,
+    /// The communicators whose calls may yet fail.
+    pub(super) at_risk: Vec<u64>,
 }
 
 impl Failures {
-    pub fn any_watched(&self) -> bool {
-        self.watchdogs > 0
+    pub(super) fn add(&mut self, first_sequence: u64, error: Error, spread: Spread) {
+        self.first.insert(spread.communicator, (first_sequence, error));
+        self.spreads.push(spread);
     }
 
-    pub(super) fn add(&mut self, first: CollectiveId, error: Error, orphaned: bool) {
-        let (communicator, first_sequence) = (first.communicator, first.sequence);
-        self.list.push(Failure {
-            communicator,
-            first_sequence,
-            error,
-            spoilt: Vec::new(),
-            orphaned,
+    /// The application is being given a failure's error. One is enough to know of them all.
+    pub(super) fn note_known(&mut self) {
+        let unknown = self.spreads.iter_mut().filter(|spread| spread.standing == Standing::Unknown);
+        unknown.for_each(|spread| spread.standing = Standing::Known);
+    }
+
+    pub(super) fn note_dropped(&mut self, communicator: u64) {
+        self.spreads.retain_mut(|spread| {
+            if spread.communicator == communicator && spread.standing == Standing::Unknown {
+                spread.standing = Standing::Orphaned;
+            }
+            spread.communicator != communicator || spread.standing == Standing::Orphaned
         });
     }
 
-    pub(super) fn spoil(&mut self, timeline: &Timeline, communicator: u64, work: Stamp) {
-        for failure in self.list.iter_mut().filter(|failure| failure.communicator == communicator) {
-            // Work comes oldest first, and the oldest on a stream stands for the rest.
-            if failure.spoilt.iter().all(|(known, _)| known.stream != work.stream) {
-                failure.spoilt.push((work, timeline.serial(work.stream)));
+    /// A communicator has been joined at this rank and world.
+    pub(super) fn note_joined(&mut self, timeline: &mut Timeline, place: (usize, usize)) {
+        self.move_on(timeline, |spread| {
+            spread.place == place || spread.standing == Standing::Reported
+        });
+    }
+
+    fn move_on(&mut self, timeline: &mut Timeline, from: impl Fn(&Spread) -> bool) {
+        self.spreads.retain(|spread| spread.standing != Standing::Orphaned || !from(spread));
+        self.spreads.iter_mut().filter(|spread| from(spread)).for_each(|s| s.move_on(timeline));
+    }
+
+    /// `first` is the first work of a stream that may have an old one's index.
+    pub fn spare_new_stream(&mut self, first: Stamp) {
+        self.spreads.iter_mut().for_each(|spread| spread.reach.end_before(first));
+    }
+
+    /// `stream` is about to use what `work` leaves.
+    pub fn pass_on(&mut self, timeline: &mut Timeline, work: Stamp, stream: StreamId) {
+        for spread in &mut self.spreads {
+            if spread.stops(work) && !spread.reach.covers(timeline.now(stream)) {
+                spread.reach.begin(timeline.start_epoch(stream));
             }
         }
     }
 
-    /// The application has dropped this failed communicator or, with `None`, joined a new one.
-    pub(super) fn acknowledge(&mut self, communicator: Option<u64>) {
-        for failure in &mut self.list {
-            if communicator.is_none_or(|number| number == failure.communicator) {
-                failure.spoilt.clear();
-            }
-        }
+    /// Fails if the work follows a failure that the application has not moved on from.
+    pub fn check_work(&mut self, work: Stamp) -> Result<()> {
+        let Some(spread) = self.spreads.iter().find(|spread| spread.stops(work)) else {
+            return Ok(());
+        };
+        let error = self.report(spread.communicator);
+        self.spreads.retain(|spread| !spread.stops(work) || spread.standing != Standing::Orphaned);
+        let stopping = self.spreads.iter_mut().filter(|spread| spread.stops(work));
+        stopping.for_each(|spread| spread.standing = Standing::Reported);
+        Err(error)
     }
 
-    /// `stream` is about to depend on `work`. Clocks pass a failure on only through a wait, and
-    /// there is none for work that the host has seen finish.
-    pub fn pass_on(&mut self, timeline: &Timeline, work: Stamp, stream: StreamId) {
-        for failure in &mut self.list {
-            if failure.reaches(timeline, work.stream) && !failure.reaches(timeline, stream) {
-                failure.spoilt.push((timeline.now(stream), timeline.serial(stream)));
-            }
-        }
-    }
-
-    /// Marks each stream that a failure has reached, before the index of the stream that failed
-    /// goes to a new one.
-    pub fn mark_followers(&mut self, timeline: &Timeline) {
-        for failure in &mut self.list {
-            for stream in timeline.streams() {
-                let marked =
-                    failure.spoilt.iter().any(|&(_, serial)| serial == timeline.serial(stream));
-                if !marked && failure.reaches(timeline, stream) {
-                    failure.spoilt.push((timeline.now(stream), timeline.serial(stream)));
-                }
-            }
-        }
-    }
-
-    /// Fails a read of a failed collective's result, and passes failures on to the stream.
-    pub fn check_access(
+    /// Fails if a call on `communicator` could send on what a failure has spoilt. Calling one that
+    /// was joined after the failure shows that it is the replacement.
+    pub(super) fn check_call(
         &mut self,
-        heap: &Heap,
-        (block, kind): (BlockId, AccessKind),
+        heap: &mut Heap,
+        communicator: u64,
         stream: StreamId,
+        operands: &[Operand],
     ) -> Result<()> {
-        if self.list.is_empty() {
+        if self.spreads.is_empty() {
             return Ok(());
         }
-        if kind == AccessKind::Read {
-            self.check_contents(heap, block)?;
+        let usable = operands.iter().filter(|operand| heap.check_usable(operand.block).is_ok());
+        let writes = usable.flat_map(|operand| heap.writes(operand.block));
+        let sources: Vec<_> = writes.chain([heap.timeline.now(stream)]).collect();
+        self.move_on(&mut heap.timeline, |spread| {
+            communicator > spread.newest_communicator
+                && sources.iter().any(|&work| spread.stops(work))
+        });
+        sources.into_iter().try_for_each(|work| self.check_work(work))
+    }
+
+    /// Fails a read of a spoilt block, and passes failures on to the stream.
+    pub fn check_accesses(
+        &mut self,
+        heap: &mut Heap,
+        operands: &[Operand],
+        stream: StreamId,
+    ) -> Result<()> {
+        if self.first.is_empty() {
+            return Ok(());
         }
-        heap.writes(block).for_each(|work| self.pass_on(&heap.timeline, work, stream));
+        for operand in operands {
+            // Now, since a write to a part would hide the stamps that show it.
+            self.mark_if_follower(heap, operand.block);
+            if operand.reads {
+                self.check_contents(heap, operand.block)?;
+            }
+        }
+        if !self.spreads.is_empty() {
+            let writes: Vec<_> = operands.iter().flat_map(|o| heap.writes(o.block)).collect();
+            writes.into_iter().for_each(|work| self.pass_on(&mut heap.timeline, work, stream));
+        }
         Ok(())
     }
 
-    /// Names the collective that writes a block, unless part of it still holds a failed one's result.
-    pub fn note_result(&self, heap: &mut Heap, block: BlockId, of: CollectiveId) {
-        if self.check_contents(heap, block).is_ok() {
-            heap.set_producer(block, of);
+    fn mark_if_follower(&self, heap: &mut Heap, block: BlockId) {
+        for spread in self.spreads.iter().filter(|spread| spread.standing == Standing::MovedOn) {
+            let mark = CollectiveId::new(spread.communicator, "", FOLLOWER);
+            let follows = heap.writes(block).any(|work| spread.reach.covers(work));
+            if follows && !heap.is_from_host(block) && !heap.producers(block).contains(&mark) {
+                heap.producers_mut(block).push(mark);
+            }
         }
     }
 
-    pub fn check_stream(&mut self, timeline: &Timeline, stream: StreamId) -> Result<()> {
-        let Some(failure) = self.list.iter_mut().find(|failure| failure.reaches(timeline, stream))
-        else {
-            return Ok(());
-        };
-        if failure.orphaned {
-            failure.spoilt.clear();
-        }
-        Err(failure.error.clone())
+    /// Names a call that has written to a block.
+    pub(super) fn note_result(&self, heap: &mut Heap, block: BlockId, of: CollectiveId) {
+        let producers = heap.producers_mut(block);
+        // A later call stands for the earlier ones of its communicator: it fails if they do.
+        producers.retain(|&known| {
+            let at_risk = self.at_risk.contains(&known.communicator);
+            known.communicator != of.communicator && (at_risk || self.has_failed(known))
+        });
+        producers.push(of);
     }
 
     /// Fails if the block holds the result of a collective that did not succeed.
-    pub fn check_contents(&self, heap: &Heap, block: BlockId) -> Result<()> {
-        let Some(of) = heap.producer(block) else { return Ok(()) };
-        let failure = self.list.iter().find(|failure| {
-            failure.communicator == of.communicator && failure.first_sequence <= of.sequence
-        });
-        failure.map_or(Ok(()), |failure| Err(failure.error.clone()))
+    pub fn check_contents(&mut self, heap: &Heap, block: BlockId) -> Result<()> {
+        let failed = heap.producers(block).iter().find(|&&call| self.has_failed(call));
+        if let Some(call) = failed {
+            return Err(self.report(call.communicator));
+        }
+        heap.check_usable(block).map_err(|refusal| self.explain(refusal))
+    }
+
+    /// Until the application has moved on, the failure says more than the pool that it retired.
+    pub fn explain(&mut self, refusal: Refusal) -> Error {
+        let current = self
+            .spreads
+            .iter()
+            .find(|spread| !matches!(spread.standing, Standing::MovedOn | Standing::Orphaned));
+        match (current, refusal) {
+            (Some(spread), Refusal::Retired(_)) => self.report(spread.communicator),
+            (_, refusal) => refusal.into(),
+        }
+    }
+
+    fn has_failed(&self, call: CollectiveId) -> bool {
+        match call.sequence {
+            FOLLOWER => self.spreads.iter().any(|spread| spread.communicator == call.communicator),
+            sequence => self.first.get(&call.communicator).is_some_and(|first| first.0 <= sequence),
+        }
+    }
+
+    fn report(&mut self, communicator: u64) -> Error {
+        self.note_known();
+        self.first[&communicator].1.clone()
     }
 }

@@ -1,27 +1,25 @@
-//! Collecting calls: their sizes are checked and their buffers ordered before anything is queued.
+//! Collecting calls: their sizes are checked and their operands listed before anything is queued.
 
 use std::fmt;
 
+use crate::access::Operand;
 use crate::backend::AccessKind::{Read, Write};
 use crate::backend::{Call, Operation};
-use crate::{
-    Access, Communicator, Element, Error, Readable, Reduce, Result, Stream, View, Writable,
-};
+use crate::{Communicator, Element, Error, Readable, Reduce, Result, View, Writable};
 
 /// Calls that are queued together. See [`Communicator::group`], whose
 /// methods of the same names these match.
 pub struct Group<'a> {
-    pub(super) stream: &'a Stream,
     pub(super) comm: &'a Communicator,
     pub(super) calls: Vec<Call>,
-    pub(super) accesses: Vec<Access<'a>>,
+    /// Their buffers stay borrowed for `'a`.
+    pub(super) operands: Vec<Operand>,
 }
 
 impl<'a> Group<'a> {
     /// Adds an all-reduce in place.
     pub fn all_reduce(&mut self, data: &'a mut impl Writable, reduce: Reduce) -> Result<()> {
         let data = Readable::view(data);
-        data.check_producer()?;
         self.add(Operation::AllReduce(reduce), data.len(), None, Some(data))
     }
 
@@ -69,9 +67,6 @@ impl<'a> Group<'a> {
     pub fn broadcast(&mut self, data: &'a mut impl Writable, root: usize) -> Result<()> {
         self.check_rank("broadcast", root)?;
         let data = Readable::view(data);
-        if root == self.comm.rank() {
-            data.check_producer()?;
-        }
         self.add(Operation::Broadcast { root }, data.len(), None, Some(data))
     }
 
@@ -96,14 +91,34 @@ impl<'a> Group<'a> {
         input: Option<View<'a, T>>,
         output: Option<View<'a, T>>,
     ) -> Result<()> {
-        let read = input.map(|view| view.access(self.stream, Read)).transpose()?;
-        let written = output.map(|view| view.access(self.stream, Write)).transpose()?;
-        let output = written.as_ref().map_or(0, Access::address);
+        for view in input.iter().chain(&output) {
+            self.comm.runtime().check_owns(view.storage.stream.runtime(), "buffer")?;
+        }
+        let reads_output = match operation {
+            Operation::Broadcast { root } => root == self.comm.rank(),
+            _ => input.is_none() && !operation.is_point_to_point(),
+        };
+        self.operands.extend(input.map(|view| view.operand(Read)));
+        self.operands.extend(output.map(|view| match reads_output {
+            true => Operand { kind: Write, ..view.operand(Read) },
+            false => view.operand(Write),
+        }));
+        let output = output.map_or(0, |view| view.address());
         let in_place = if operation.is_point_to_point() { 0 } else { output };
-        let input = read.as_ref().map_or(in_place, Access::address);
-        self.accesses.extend(read.into_iter().chain(written));
-        self.calls.push(Call { operation, dtype: T::DTYPE, count, input, output });
+        let input = input.map_or(in_place, |view| view.address());
+        self.push(Call { operation, dtype: T::DTYPE, count, input, output });
         Ok(())
+    }
+
+    pub(super) fn push(&mut self, mut call: Call) {
+        // Before 2.29.7, NCCL's average over one rank leaves out the last elements.
+        if let Operation::AllReduce(how) | Operation::ReduceScatter(how) = &mut call.operation
+            && *how == Reduce::Average
+            && self.comm.world() == 1
+        {
+            *how = Reduce::Sum;
+        }
+        self.calls.push(call);
     }
 
     fn check_parts(&self, name: &str, whole: (&str, usize), part: (&str, usize)) -> Result<()> {

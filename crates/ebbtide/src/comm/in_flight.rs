@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ebbtide_core::Stamp;
 
-use super::watchdog::Health;
+use super::health::Health;
 use crate::{Error, Fence, Result, Stream};
 
 /// A queued collective, holding the buffer that it writes.
@@ -21,15 +21,23 @@ pub struct InFlight<B> {
     sequence: u64,
     /// `None` if the call was captured.
     work: Option<Stamp>,
+    /// Its memory is not tracked, so only a wait makes it safe to free.
+    is_raw: bool,
 }
 
 impl InFlight<()> {
-    pub(super) fn new(health: Arc<Health>, sequence: u64, work: Option<Stamp>) -> Self {
-        Self { data: (), health, sequence, work }
+    pub(super) fn new(
+        health: Arc<Health>,
+        sequence: u64,
+        work: Option<Stamp>,
+        is_raw: bool,
+    ) -> Self {
+        Self { data: (), health, sequence, work, is_raw }
     }
 
     pub(super) fn holding<B>(self, data: B) -> InFlight<B> {
-        InFlight { data, health: self.health, sequence: self.sequence, work: self.work }
+        let Self { health, sequence, work, is_raw, .. } = self;
+        InFlight { data, health, sequence, work, is_raw }
     }
 }
 
@@ -38,9 +46,11 @@ impl<B> InFlight<B> {
     ///
     /// If the collective fails later, reading the buffer or synchronising the stream is an error.
     pub fn wait(self, stream: &Stream) -> Result<B> {
-        self.health.check(self.sequence)?;
-        stream.wait_in(&self.health.runtime, self.work)?;
-        Ok(self.data)
+        let checked = self.health.check(self.sequence);
+        if checked.is_ok() || self.is_raw {
+            stream.wait_in(&self.health.runtime, self.work)?;
+        }
+        checked.map(|()| self.data)
     }
 
     /// Whether the collective has succeeded. Does not block.

@@ -1,39 +1,48 @@
-//! Communicators: joining, splitting, registering and ending them.
+//! Communicators: joining, splitting and ending them.
 
 mod agreement;
+mod calling;
 mod collectives;
 mod failures;
 mod group;
+mod health;
 mod in_flight;
+mod registration;
+mod roster;
+mod seen;
 mod submit;
 mod watchdog;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 
-use ebbtide_core::CollectiveId;
 pub(crate) use failures::Failures;
 pub use group::Group;
+use health::Health;
 pub use in_flight::{Finished, InFlight};
-use watchdog::Health;
+pub use registration::Registration;
+pub(crate) use roster::Communicators;
+pub(crate) use submit::{Part, Submission};
 
-use crate::backend::Link;
+use crate::backend::{Joined, Link};
 use crate::host::Transport;
-use crate::{
-    BackendKind, CollectiveError, Error, FailureCause, Pool, Reduce, Result, Runtime, Stream,
-};
+use crate::notices::Peers;
+use crate::runtime::State;
+use crate::{BackendKind, CollectiveError, Error, FailureCause, Reduce, Result, Runtime, Stream};
 
 /// What ranks share in order to join one communicator. One rank makes it and sends it to the rest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CommId([u8; 128]);
 
 impl CommId {
-    /// Makes an id that serves for one join.
+    /// Makes an id that serves for one join. On CUDA, this process must live until that has ended.
     pub fn new(runtime: &Runtime) -> Result<Self> {
         runtime.shared.backend.new_comm_id()
     }
 
     /// An id that another rank made. On CUDA these are the bytes of an `ncclUniqueId`.
+    ///
+    /// Ranks tell each other of failures only if the id came from [`CommId::new`].
     pub fn from_bytes(bytes: [u8; 128]) -> Self {
         Self(bytes)
     }
@@ -50,21 +59,12 @@ impl fmt::Debug for CommId {
     }
 }
 
-/// How a pool is registered with NCCL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Registration {
-    /// As user buffers.
-    Buffers,
-    /// As a symmetric window. Registering is then itself a collective.
-    Window,
-}
-
 /// One rank's end of a group of ranks. Clones are handles to it, and any thread may use them.
 ///
 /// Every rank must make the same collective calls in the same order. Each call takes the caller's
 /// stream, runs after the work queued there, and returns an [`InFlight`]. A call that a peer does
-/// not join within the `deadline` setting fails the communicator; join a new one to go on.
+/// not join within the `deadline` setting fails the communicator, and so does a peer that dies or
+/// aborts; join a new one to go on.
 ///
 /// ```
 /// use ebbtide::{BackendKind, CommId, Communicator, Reduce, Result, Runtime};
@@ -92,19 +92,11 @@ pub struct Communicator {
 pub(crate) struct Member {
     health: Arc<Health>,
     stream: Stream,
-    /// Held during each call, since a link takes one at a time. It holds the kinds of operation
-    /// used so far, as bits.
-    turn: Mutex<u8>,
 }
 
 impl Member {
-    pub fn check_open(&self) -> Result<()> {
-        self.health.check_open()
-    }
-
-    /// Gives a graph that was just launched the deadline of a collective.
-    pub fn watch_graph(&self, stream: &Stream) -> Result<CollectiveId> {
-        self.health.watch("graph launch", stream.shared().fence_now(stream.inner.id)?)
+    pub fn number(&self) -> u64 {
+        self.health.number
     }
 }
 
@@ -119,7 +111,10 @@ impl Communicator {
     /// setting. The rank need not be the device's number.
     pub fn join(runtime: &Runtime, id: CommId, rank: usize, world: usize) -> Result<Self> {
         let (backend, patience) = (&runtime.shared.backend, runtime.settings().join_deadline);
-        Self::connect(runtime, rank, world, || backend.join(&id, rank, world, patience))
+        Self::connect(runtime, rank, world, || {
+            let Joined { link, wires } = backend.join(&id, rank, world, patience)?;
+            Ok((link, wires.map(|wires| Peers::new(wires, rank, world))))
+        })
     }
 
     /// Joins ranks of the host backend that a transport connects, such as MPI processes.
@@ -128,14 +123,16 @@ impl Communicator {
             return Err(Error::Unsupported("only the host backend runs over a transport".into()));
         }
         let (rank, world) = (transport.rank(), transport.world());
-        Self::connect(runtime, rank, world, || crate::backend::host::link_over(transport))
+        Self::connect(runtime, rank, world, || {
+            Ok((crate::backend::host::link_over(transport)?, None))
+        })
     }
 
     fn connect(
         runtime: &Runtime,
         rank: usize,
         world: usize,
-        link: impl FnOnce() -> Result<Arc<dyn Link>>,
+        link: impl FnOnce() -> Result<(Arc<dyn Link>, Option<Peers>)>,
     ) -> Result<Self> {
         let _span = tracing::info_span!("join", rank, world).entered();
         if rank >= world || i32::try_from(world).is_err() {
@@ -146,7 +143,7 @@ impl Communicator {
         let stream = Stream::create(runtime, true)?;
         stream.set_name("collectives");
         runtime.shared.ensure_headroom()?;
-        let link = link().map_err(|error| match error {
+        let (link, peers) = link().map_err(|error| match error {
             Error::Timeout { after, .. } => {
                 let (operation, sequence, cause) = ("join", 0, FailureCause::Deadline(after));
                 Error::Collective(Box::new(CollectiveError {
@@ -159,9 +156,24 @@ impl Communicator {
             }
             other => other,
         })?;
-        let health = Health::start(runtime, link, rank, world)?;
-        runtime.shared.state().failures.acknowledge(None);
-        Ok(Self { member: Arc::new(Member { health, stream, turn: Mutex::new(0) }), inline: false })
+        let health = Arc::new(Health {
+            runtime: runtime.clone(),
+            link,
+            peers,
+            number: runtime.shared.communicators.next_number(),
+            rank,
+            world,
+            decided: false.into(),
+            turn: Mutex::default(),
+            watch: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        {
+            let State { heap, failures, .. } = &mut *runtime.shared.state();
+            failures.note_joined(&mut heap.timeline, (rank, world));
+        }
+        health.start_watchdog()?;
+        Ok(Self { member: Arc::new(Member { health, stream }), inline: false })
     }
 
     /// This rank's number.
@@ -190,13 +202,16 @@ impl Communicator {
         self.member.health.check(u64::MAX)
     }
 
-    /// Fails the communicator, from any thread and without blocking. Unfinished calls end with an
-    /// error, and their buffers are reused only once their stream has drained.
+    /// Fails the communicator on every rank, from any thread and without blocking. Unfinished calls
+    /// end with an error, and their buffers are reused only once their stream has drained. Another
+    /// communicator fails too if it has a call queued behind one of them.
     ///
-    /// Reads on streams that followed those calls fail too, until the communicator is dropped or
-    /// a new one is joined. A buffer that they wrote cannot be read until all of it is written again.
+    /// Reads and collectives on streams that followed those calls fail, until the communicator is
+    /// dropped or a replacement is joined. A buffer that they wrote cannot be read until all of it
+    /// is written again.
     pub fn abort(&self) {
         self.member.health.fail(FailureCause::Aborted);
+        self.runtime().shared.state().failures.note_known();
     }
 
     /// Waits for its calls, then frees it, each within the `shutdown_deadline` setting. Drop its
@@ -242,40 +257,26 @@ impl Communicator {
         let mut members: Vec<usize> = (0..self.world()).filter(same_color).collect();
         members.sort_by_key(|&rank| choice(rank).1);
 
-        let (link, patience) = (&self.member.health.link, self.runtime().settings().join_deadline);
+        let (health, patience) = (&self.member.health, self.runtime().settings().join_deadline);
+        let peers = health.peers.as_ref().and_then(|peers| peers.split(&members));
         // A split that breaks off leaves this link unusable too.
         let fail = |error| {
-            self.member.health.fail(match error {
+            health.fail(match error {
                 Error::Timeout { after, .. } => FailureCause::Deadline(after),
                 other => FailureCause::Transport(other.to_string()),
             })
         };
-        let split = || self.blocking_call("split", || link.split(&members, patience).map_err(fail));
+        let split = || {
+            health.blocking_call("split", || health.link.split(&members, patience).map_err(fail))
+        };
         let Some(rank) = members.iter().position(|&rank| rank == self.rank()) else {
             return split().map(|_| None);
         };
         let left_out = || Error::Unavailable("the split left this rank out".into());
-        Self::connect(self.runtime(), rank, members.len(), || split()?.ok_or_else(left_out))
-            .map(Some)
-    }
-
-    /// Registers a pool made with [`PoolOptions::registered`](crate::PoolOptions::registered), so
-    /// that NCCL may skip its own copies. If one rank passes registered buffers to a call, all must.
-    pub fn register(&self, pool: &Pool, registration: Registration) -> Result<()> {
-        let (address, bytes) = pool.registered_range(self.runtime())?;
-        let (link, window) = (&self.member.health.link, registration == Registration::Window);
-        let register = || self.blocking_call("register", || link.register(address, bytes, window));
-        let token = self.runtime().charge("NCCL", register)?;
-        self.runtime().shared.state().registrations.entry(pool.id()).or_default().push(token);
-        Ok(())
-    }
-
-    /// Makes a call that waits for peers on the host, under the watchdog's deadline.
-    fn blocking_call<R>(&self, name: &'static str, call: impl FnOnce() -> Result<R>) -> Result<R> {
-        let _turn = crate::lock(&self.member.turn);
-        self.member.health.begin_call(name, false)?;
-        let outcome = call();
-        self.member.health.end_call(None).and(outcome)
+        Self::connect(self.runtime(), rank, members.len(), || {
+            Ok((split()?.ok_or_else(left_out)?, peers))
+        })
+        .map(Some)
     }
 
     fn runtime(&self) -> &Runtime {

@@ -1,167 +1,151 @@
-//! Queuing calls: the one path that every collective takes.
+//! The one path by which collectives reach the device: alone, in groups, raw or in a graph.
 
-use std::panic::Location;
-use std::sync::Arc;
+use ebbtide_core::{AccessKind, Span, Stamp};
 
-use ebbtide_core::{CollectiveId, Stamp};
-
-use super::{Communicator, Group, InFlight};
-use crate::backend::{AccessKind, Call, Operation};
+use super::Member;
+use super::health::Turn;
+use crate::access::Operand;
+use crate::backend::Call;
 use crate::runtime::State;
-use crate::{Error, FailureCause, Result, Stream, lock};
+use crate::{Error, Result, Stream};
 
-/// A way of making calls: the application's, or ours under a name of their own.
-#[derive(Clone, Copy)]
-pub(super) struct Caller<'a> {
-    comm: &'a Communicator,
-    own_name: Option<&'static str>,
+/// Work that is queued in one step.
+pub(crate) struct Submission<'a> {
+    pub name: &'static str,
+    /// Whether it counts as one of the application's calls.
+    pub numbered: bool,
+    /// Its calls on each communicator, in the order of their numbers. A graph may have none.
+    pub parts: &'a [(&'a Member, &'a [Call])],
+    pub operands: &'a [Operand],
 }
 
-impl Communicator {
-    pub(super) fn calls(&self) -> Caller<'_> {
-        Caller { comm: self, own_name: None }
-    }
-
-    pub(super) fn own_calls(&self, name: &'static str) -> Caller<'_> {
-        Caller { comm: self, own_name: Some(name) }
-    }
+/// A communicator's part in a submission under way.
+pub(crate) struct Part<'a> {
+    pub turn: Turn<'a>,
+    /// The link has not had such calls before.
+    pub is_new: bool,
 }
 
-impl<'a> Caller<'a> {
-    #[track_caller]
+impl<'a> Submission<'a> {
+    /// Has `queue` put the work on `stream`, after `caller`'s work so far and the operands' earlier
+    /// uses. If it has calls, returns the first one's number and a fence behind it.
     pub fn run(
-        self,
-        caller: &'a Stream,
-        collect: impl FnOnce(&mut Group<'a>) -> Result<()>,
-    ) -> Result<InFlight<()>> {
-        let (comm, member) = (self.comm, &self.comm.member);
-        comm.runtime().check_owns(caller.runtime(), "stream")?;
-        let capture = caller.current_capture()?;
-        let captured = capture.is_some();
-        let stream = if comm.inline || captured { caller } else { &member.stream };
-        if !Arc::ptr_eq(&stream.inner, &caller.inner) {
-            let so_far = caller.shared().state().heap.timeline.now(caller.inner.id);
+        &self,
+        caller: &Stream,
+        stream: &Stream,
+        queue: impl FnOnce(&[Part]) -> Result<()>,
+    ) -> Result<Option<(u64, Stamp)>> {
+        let (shared, id) = (stream.shared(), stream.inner.id);
+        let mut is_new = false;
+        for (member, calls) in self.parts {
+            is_new |= member.health.expect(calls)?;
+        }
+        // Before any wait is queued, so that a refusal leaves the communicator's stream unspoilt.
+        self.check_sources(caller, self.operands)?;
+        if is_new {
+            shared.ensure_headroom()?;
+        }
+        if caller.inner.id != id {
+            let so_far = shared.state().heap.timeline.now(caller.inner.id);
             stream.depend_on(so_far)?;
         }
-        let mut group = Group { comm, stream, calls: Vec::new(), accesses: Vec::new() };
-        collect(&mut group)?;
-        if !std::ptr::eq(group.comm, comm) || !std::ptr::eq(group.stream, stream) {
-            return Err(Error::InvalidArgument("the group was swapped for another".into()));
-        }
-        if let Some(capture) = capture {
-            capture.note_member(member);
-            if has_point_to_point(&group.calls) {
-                capture.note_point_to_point();
-            }
-        }
-        if self.own_name.is_none() && !captured && comm.runtime().settings().check_collectives {
-            comm.check_agreement(&group.calls)?;
-        }
-        let (sequence, stamp) = self.submit(group, captured, Location::caller())?;
 
-        Ok(InFlight::new(member.health.clone(), sequence, stamp))
-    }
+        let (mut accesses, work) = self.begin_accesses(stream)?;
+        let begin = |&(member, calls): &(&'a Member, _)| {
+            let turn = member.health.begin_call(self.name, self.numbered, Some((work, calls)))?;
+            Ok(Part { turn, is_new })
+        };
+        let mut parts = self.parts.iter().map(begin).collect::<Result<Vec<_>>>()?;
+        // A failure from now on finds these calls, and this finds any that came since the last look.
+        self.check_sources(stream, &[])?;
 
-    fn submit(
-        self,
-        group: Group<'_>,
-        captured: bool,
-        site: &'static Location<'static>,
-    ) -> Result<(u64, Option<Stamp>)> {
-        let Group { stream, calls, accesses, .. } = group;
-        let (member, shared) = (&self.comm.member, stream.shared());
-        let (name, health) = (self.own_name.unwrap_or(name_of(&calls)), &member.health);
-        let mut used = lock(&member.turn);
-        let kinds = calls.iter().fold(0, |kinds, call| kinds | kind_bit(call.operation));
-        // NCCL connects, and takes memory from the driver, when an operation is first used.
-        if kinds & !*used != 0 && !captured {
-            shared.ensure_headroom()?;
-            *used |= kinds;
+        let queued = queue(&parts);
+        if let Err(refusal @ (Error::InvalidArgument(_) | Error::Unsupported(_))) = queued {
+            return Err(refusal);
         }
-        let id = health.begin_call(name, self.own_name.is_none())?;
-        let _span = tracing::debug_span!("collective", name, sequence = id.sequence).entered();
-
-        let origin = shared.origin(site);
-        let mut state = shared.state();
-        for (block, kind) in accesses.iter().filter_map(|access| access.tracked()) {
-            let State { heap, failures, .. } = &mut *state;
-            heap.note_collective(block, id);
-            if kind == AccessKind::Write {
-                failures.note_result(heap, block, id);
-            }
-        }
-        let point_to_point = !captured && has_point_to_point(&calls);
-        if point_to_point {
-            state.heap.timeline.note_point_to_point(stream.inner.id);
-        }
-        for call in &calls {
-            let id = CollectiveId::new(
-                id.communicator,
-                self.own_name.unwrap_or(call.operation.name()),
-                id.sequence,
-            );
-            state.heap.count_collective(
-                id,
-                larger_operand(call, health.world),
-                stream.inner.id,
-                origin.clone(),
-            );
-        }
-        drop(state);
-
-        let submitted = health.link.submit(stream.raw(), &calls);
-        if point_to_point {
-            // Again, in case another thread has put a fence before the call.
-            shared.state().heap.timeline.note_point_to_point(stream.inner.id);
-        }
-        // The buffers' last use must come before the fence, or a stream that waits for the fence
-        // would not be known to follow them.
-        drop(accesses);
-        let fence = || (!captured).then(|| shared.fence_now(stream.inner.id)).transpose();
-        match submitted.and_then(|()| fence()) {
-            Ok(stamp) => health.end_call(stamp).map(|()| (id.sequence, stamp)),
-            // Refused before anything was queued; the link is as it was.
-            Err(error @ (Error::InvalidArgument(_) | Error::Unsupported(_))) => {
-                health.end_call(None).and(Err(error))
-            }
+        // The operands' last use must come before the fence, or a stream that waits for the fence
+        // would not be known to follow it.
+        accesses.end(&parts, queued.is_ok());
+        let Some(sequence) = parts.first().map(|part| part.turn.id.sequence) else {
+            return queued.map(|()| None);
+        };
+        let fenced = queued.and_then(|()| shared.fence_now(id));
+        let work = match &fenced {
+            Ok(work) => Some(*work),
             Err(error) => {
-                let failure = health.fail(FailureCause::Transport(error.to_string()));
-                let _ = health.end_call(fence().ok().flatten());
-                Err(failure)
+                parts.iter().for_each(|part| _ = part.turn.fail(error));
+                shared.fence_now(id).ok()
             }
+        };
+        parts.iter_mut().map(|part| part.turn.end(work)).fold(Ok(()), Result::and)?;
+        fenced.map(|work| Some((sequence, work)))
+    }
+
+    /// A failed result is never sent on.
+    fn check_sources(&self, stream: &Stream, operands: &[Operand]) -> Result<()> {
+        let Some((newest, _)) = self.parts.last().filter(|_| stream.shared().has_failures()) else {
+            return Ok(());
+        };
+        let State { heap, failures, .. } = &mut *stream.shared().state();
+        failures.check_call(heap, newest.number(), stream.inner.id, operands)
+    }
+
+    /// Also returns the first stamp that the work can have.
+    fn begin_accesses<'s>(&'s self, stream: &'s Stream) -> Result<(Accesses<'s>, Stamp)> {
+        let calls = self.parts.iter().flat_map(|(_, calls)| *calls);
+        let transfers = calls.into_iter().any(|call| call.operation.is_point_to_point());
+        let (timeline, id) =
+            (&mut stream.begin_accesses(self.operands)?.heap.timeline, stream.inner.id);
+        // Work with no operands must keep a capture from beginning too.
+        *timeline.open_accesses(id) += 1;
+        // What the stream was given before does not fail with these calls.
+        let work = if self.parts.is_empty() { timeline.now(id) } else { timeline.start_epoch(id) };
+        if transfers {
+            timeline.note_point_to_point(id);
+        }
+        Ok((Accesses { stream, operands: self.operands, transfers, ended: false }, work))
+    }
+}
+
+/// The operands' accesses, which end on every path.
+struct Accesses<'a> {
+    stream: &'a Stream,
+    operands: &'a [Operand],
+    transfers: bool,
+    ended: bool,
+}
+
+impl Accesses<'_> {
+    /// Marks what the calls write as their result. Only work that is surely `queued` replaces
+    /// what was there.
+    fn end(&mut self, parts: &[Part], queued: bool) {
+        self.ended = true;
+        let id = self.stream.inner.id;
+        let State { heap, failures, .. } = &mut *self.stream.shared().state();
+        for &Operand { block, kind, replaces, .. } in self.operands {
+            if let Some(bytes) = replaces.filter(|_| queued) {
+                heap.overwrite(block, bytes, false);
+            }
+            for part in parts {
+                heap.note_collective(block, part.turn.id);
+                if kind == AccessKind::Write {
+                    failures.note_result(heap, block, part.turn.id);
+                }
+            }
+            heap.end_access(block, id, kind, Span::Queued);
+        }
+        *heap.timeline.open_accesses(id) -= 1;
+        if self.transfers {
+            // Again, in case another thread has put a fence before the call.
+            heap.timeline.note_point_to_point(id);
         }
     }
 }
 
-fn has_point_to_point(calls: &[Call]) -> bool {
-    calls.iter().any(|call| call.operation.is_point_to_point())
-}
-
-fn name_of(calls: &[Call]) -> &'static str {
-    match calls {
-        [only] => only.operation.name(),
-        _ => "group",
-    }
-}
-
-fn kind_bit(operation: Operation) -> u8 {
-    1 << match operation {
-        Operation::AllReduce(_) => 0,
-        Operation::ReduceScatter(_) => 1,
-        Operation::AllGather => 2,
-        Operation::Broadcast { .. } => 3,
-        Operation::Send { .. } => 4,
-        Operation::Receive { .. } => 5,
-    }
-}
-
-/// Its address and bytes.
-fn larger_operand(call: &Call, world: usize) -> (u64, u64) {
-    let part = (call.count as u64).saturating_mul(call.dtype.size() as u64);
-    match call.operation {
-        Operation::ReduceScatter(_) => (call.input, part.saturating_mul(world as u64)),
-        Operation::AllGather => (call.output, part.saturating_mul(world as u64)),
-        Operation::Send { .. } => (call.input, part),
-        _ => (call.output, part),
+impl Drop for Accesses<'_> {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.end(&[], false);
+        }
     }
 }

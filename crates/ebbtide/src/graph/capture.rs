@@ -8,7 +8,8 @@ use std::thread::{self, ThreadId};
 use ebbtide_core::{BlockId, Request, StreamId};
 
 use super::{Graph, GraphPool};
-use crate::backend::{AccessKind, RawGraph};
+use crate::access::Operand;
+use crate::backend::{Call, RawGraph};
 use crate::comm::Member;
 use crate::{Error, Result, Runtime, Stream, background, lock};
 
@@ -33,9 +34,10 @@ pub(crate) struct Capture {
 struct Held {
     /// Allocated in this capture. An id may since have gone to a block of another pool.
     made: BTreeSet<BlockId>,
-    retained: BTreeMap<BlockId, AccessKind>,
-    members: Vec<Arc<Member>>,
-    point_to_point: bool,
+    /// What the graph as a whole does with each block from outside.
+    retained: BTreeMap<BlockId, Operand>,
+    /// By the communicator's number.
+    calls: BTreeMap<u64, (Arc<Member>, Vec<Call>)>,
 }
 
 impl Capture {
@@ -53,8 +55,8 @@ impl Capture {
         Ok(served)
     }
 
-    pub fn note_use(&self, block: BlockId, kind: AccessKind) -> Result<()> {
-        let shared = &self.runtime().shared;
+    pub fn note_use(&self, operand: Operand) -> Result<()> {
+        let (shared, Operand { block, kind, .. }) = (&self.runtime().shared, operand);
         {
             let mut held = lock(&self.held);
             let heap = &mut shared.state().heap;
@@ -64,9 +66,13 @@ impl Capture {
             }
             let known = held.retained.entry(block).or_insert_with(|| {
                 heap.retain(block);
-                kind
+                Operand { reads: false, replaces: None, ..operand }
             });
-            *known = kind.max(*known);
+            known.kind = kind.max(known.kind);
+            if known.replaces.is_none() {
+                known.reads |= operand.reads;
+                known.replaces = operand.replaces.filter(|&n| n == heap.requested_bytes(block));
+            }
         }
         // No launch will be ordered for us, so other streams' uses must end before there is one.
         while let Some(stream) = self.foreign {
@@ -80,15 +86,13 @@ impl Capture {
         Ok(())
     }
 
-    pub fn note_point_to_point(&self) {
-        lock(&self.held).point_to_point = true;
+    pub fn is_foreign(&self) -> bool {
+        self.foreign.is_some()
     }
 
-    pub fn note_member(&self, member: &Arc<Member>) {
-        let members = &mut lock(&self.held).members;
-        if !members.iter().any(|known| Arc::ptr_eq(known, member)) {
-            members.push(member.clone());
-        }
+    pub fn note_calls(&self, member: &Arc<Member>, calls: &[Call]) {
+        let mut held = lock(&self.held);
+        held.calls.entry(member.number()).or_insert((member.clone(), Vec::new())).1.extend(calls);
     }
 }
 
@@ -162,12 +166,12 @@ impl Stream {
             Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
         let mut capturing = self.begin_capture(&capture)?;
         let result = record()?;
-        let Held { retained, members, point_to_point, .. } = &*lock(&capture.held);
+        let Held { made, retained, calls } = &*lock(&capture.held);
         let graph = Graph {
             raw: capturing.end()?,
-            blocks: retained.iter().map(|(&block, &kind)| (block, kind)).collect(),
-            members: members.clone(),
-            point_to_point: *point_to_point,
+            operands: retained.values().copied().collect(),
+            made: made.clone(),
+            calls: calls.values().cloned().collect(),
             capture: capture.clone(),
         };
         Ok((graph, result))

@@ -12,10 +12,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use capture::{Capture, Session, captured_elsewhere};
-use ebbtide_core::{BlockId, Heap, PoolKind, PoolSpec, Span};
+use ebbtide_core::{BlockId, PoolKind, PoolSpec};
 
-use crate::backend::{AccessKind, RawGraph};
-use crate::comm::Member;
+use crate::access::Operand;
+use crate::backend::{Call, RawGraph};
+use crate::comm::{Member, Part, Submission};
 use crate::pool::OpenPool;
 use crate::{PoolStats, Result, Runtime, Stream, lock};
 
@@ -88,9 +89,11 @@ impl fmt::Debug for GraphPool {
 /// ```
 pub struct Graph {
     raw: RawGraph,
-    blocks: Vec<(BlockId, AccessKind)>,
-    members: Vec<Arc<Member>>,
-    point_to_point: bool,
+    operands: Vec<Operand>,
+    /// The blocks allocated in its capture, whose contents come from it alone.
+    made: BTreeSet<BlockId>,
+    /// In the order of the communicators' numbers.
+    calls: Vec<(Arc<Member>, Vec<Call>)>,
     capture: Arc<Capture>,
 }
 
@@ -102,55 +105,41 @@ impl Graph {
         let (shared, id) = (stream.shared(), pool.open.id);
         pool.open.runtime.check_owns(stream.runtime(), "stream")?;
         stream.refuse_in_capture("launching a graph")?;
-        self.members.iter().try_for_each(|member| member.check_open())?;
 
         let mut escaped = lock(&pool.escaped);
-        let mut blocks = self.blocks.clone();
+        let mut operands = self.operands.clone();
         {
             let heap = &mut shared.state().heap;
             escaped.retain(|&block| heap.is_in(block, id));
-            escaped.iter().for_each(|&block| heap.retain(block));
-            blocks.extend(escaped.iter().map(|&block| (block, AccessKind::Write)));
+            for &block in escaped.iter() {
+                heap.retain(block);
+                let replaces = self.made.contains(&block).then(|| heap.requested_bytes(block));
+                operands.push(Operand { replaces, ..Operand::touching(block) });
+            }
         }
-        let outcome =
-            self.launch_tracked(stream, &blocks).and_then(|()| self.watch(stream, &blocks));
+        let outcome = self.submit(stream, &operands);
         let mut state = shared.state();
         escaped.iter().for_each(|&block| state.heap.unretain(block));
         outcome
     }
 
-    /// Gives the launch its communicators' deadline, and marks what it writes as their result.
-    fn watch(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
-        for member in &self.members {
-            let launch = member.watch_graph(stream)?;
-            let state = &mut *stream.shared().state();
-            for &(block, _) in blocks.iter().filter(|(_, kind)| *kind == AccessKind::Write) {
-                state.failures.note_result(&mut state.heap, block, launch);
-            }
-        }
-        Ok(())
-    }
-
-    fn launch_tracked(&self, stream: &Stream, blocks: &[(BlockId, AccessKind)]) -> Result<()> {
+    fn submit(&self, stream: &Stream, operands: &[Operand]) -> Result<()> {
         let (shared, pool, on) =
             (stream.shared(), self.capture.pool.inner.open.id, stream.inner.id);
         loop {
             let Some(stamp) = shared.state().heap.debt_before(pool, on) else { break };
             stream.order_after(stamp)?;
         }
-        let note_transfers = |heap: &mut Heap| {
-            if self.point_to_point {
-                heap.timeline.note_point_to_point(on);
-            }
+        let parts: Vec<_> =
+            self.calls.iter().map(|(member, calls)| (&**member, &**calls)).collect();
+        let launch = Submission { name: "graph launch", numbered: true, parts: &parts, operands };
+        let queue = |_: &[Part]| {
+            let outcome = shared.backend.launch(self.raw, stream.raw());
+            let heap = &mut shared.state().heap;
+            heap.add_debt(pool, heap.timeline.now(on));
+            outcome
         };
-        note_transfers(&mut stream.begin_accesses(blocks)?.heap);
-        let outcome = shared.backend.launch(self.raw, stream.raw());
-        let heap = &mut shared.state().heap;
-        blocks.iter().for_each(|&(block, kind)| heap.end_access(block, on, kind, Span::Queued));
-        heap.add_debt(pool, heap.timeline.now(on));
-        // Again, in case another thread has put a fence before the launch.
-        note_transfers(heap);
-        outcome
+        launch.run(stream, stream, queue).map(drop)
     }
 }
 
@@ -163,6 +152,6 @@ impl Drop for Graph {
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("buffers", &self.blocks.len()).finish_non_exhaustive()
+        f.debug_struct("Graph").field("buffers", &self.operands.len()).finish_non_exhaustive()
     }
 }

@@ -101,7 +101,7 @@ impl Builder {
                 divisions: settings.roundup_power2_divisions,
             },
             ledger: Ledger::new(&*backend),
-            communicators_made: 0.into(),
+            communicators: Default::default(),
             any_failure: false.into(),
             backtraces: false.into(),
             hooks: Mutex::default(),

@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 
 pub use builder::Builder;
@@ -28,8 +28,8 @@ pub(crate) use state_lock::StateGuard;
 use state_lock::StateLock;
 
 use crate::account::Ledger;
-use crate::backend::{Backend, Opaque};
-use crate::comm::Failures;
+use crate::backend::Backend;
+use crate::comm::{Communicators, Failures};
 use crate::{Device, OutOfMemory, Result, Settings, Snapshot, Stats, Stream, Trimmed, lock};
 
 /// One device's allocator, with the tracker that its streams and communicators share.
@@ -59,7 +59,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub rounding: Rounding,
     pub ledger: Ledger,
-    pub communicators_made: AtomicU64,
+    pub communicators: Communicators,
     /// Set before any link is aborted. Until then, checks for failure need no lock.
     pub any_failure: AtomicBool,
     backtraces: AtomicBool,
@@ -77,8 +77,8 @@ pub(crate) struct State {
     pub failures: Failures,
     /// Streams on which a buffer has a use that is still open, and which must not end before it.
     pub borrowers: HashMap<BlockId, Vec<Stream>>,
-    /// Each must be dropped before its pool's page is unmapped.
-    pub registrations: HashMap<PoolId, Vec<Opaque>>,
+    /// A pool once for each of its registrations, which must end before its page is unmapped.
+    pub registered: Vec<PoolId>,
     /// Unmapped pages that the driver would not take back, to be offered again.
     pub orphans: Vec<PageHandle>,
 }
@@ -118,7 +118,7 @@ impl State {
             streams: Vec::new(),
             failures: Failures::default(),
             borrowers: HashMap::new(),
-            registrations: HashMap::new(),
+            registered: Vec::new(),
             orphans: Vec::new(),
         }
     }
@@ -214,7 +214,7 @@ impl Runtime {
         };
         work.iter().try_for_each(|&stamp| self.shared.wait_on_host(stamp, "a stream's work"))?;
         self.shared.unmap_retired()?;
-        work.iter().try_for_each(|stamp| self.shared.check_failures(stamp.stream))
+        work.iter().try_for_each(|&stamp| self.shared.check_failures(stamp))
     }
 
     /// Changes the `pending_budget` setting. With `None`, the allocator takes more memory for as

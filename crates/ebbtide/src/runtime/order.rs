@@ -138,6 +138,10 @@ impl Shared {
 
     fn observe(&self, ticket: Ticket, patience: Duration) -> Result<bool> {
         let outcome = self.backend.finished(RawEvent(ticket.event), patience);
+        if let Ok(true) = outcome {
+            // Before the host's clock moves, so that a call it has seen is good or known to be bad.
+            self.communicators.heed_peers();
+        }
         let timeline = &mut self.state().heap.timeline;
         match outcome {
             Ok(true) => timeline.observed(ticket),
@@ -153,11 +157,11 @@ impl Shared {
             return Ok(());
         }
         // A stuck collective has the same deadline. Its watchdog can name it and free the stream.
-        let watched = self.state().failures.any_watched();
+        let watched = self.communicators.any_open();
         if watched && self.finishes(stamp, self.settings.shutdown_deadline.min(deadline))? {
             return Ok(());
         }
-        self.check_failures(stamp.stream)?;
+        self.check_failures(stamp)?;
         Err(Error::Timeout { what, after: deadline })
     }
 
@@ -165,10 +169,9 @@ impl Shared {
         self.any_failure.load(Ordering::Acquire)
     }
 
-    /// Fails if the stream's results may come from a collective that did not succeed.
-    pub fn check_failures(&self, stream: StreamId) -> Result<()> {
-        let state = &mut *self.state();
-        state.failures.check_stream(&state.heap.timeline, stream)
+    /// Fails if the work's results may come from a collective that did not succeed.
+    pub fn check_failures(&self, work: Stamp) -> Result<()> {
+        if self.has_failures() { self.state().failures.check_work(work) } else { Ok(()) }
     }
 
     /// Learns which of the stream's fences have finished, and says whether any had.

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ebbtide_core::{PageHandle, Release};
 
@@ -11,6 +11,9 @@ use crate::Result;
 
 /// How long a trim waits for work. Even on an idle stream, a new fence takes a moment to fire.
 pub(super) const GRACE: Duration = Duration::from_millis(10);
+
+/// How long a sweep waits for a dropped pool's registrations to end, which can need a peer.
+const DEREGISTERING: Duration = Duration::from_secs(1);
 
 /// Idle pages come in whole pieces, so a trim for headroom asks for this much more.
 const HEADROOM_MARGIN: u64 = 64 << 20;
@@ -53,7 +56,19 @@ impl Shared {
         self.unmap_retired()?;
         let orphans = std::mem::take(&mut self.state().orphans);
         orphans.into_iter().map(|page| self.release_page(page)).fold(Ok(()), Result::and)?;
+        self.await_deregistering();
         self.release_closed_pools()
+    }
+
+    fn await_deregistering(&self) {
+        let is_due = || {
+            let state = self.state();
+            state.registered.iter().any(|&pool| state.heap.is_closed_and_drained(pool))
+        };
+        let began = Instant::now();
+        while is_due() && began.elapsed() < DEREGISTERING {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// The upkeep that follows a growth. It can wait, so a failure here does not fail the request.
@@ -74,23 +89,12 @@ impl Shared {
         self.release(orders).map(drop)
     }
 
-    fn release_closed_pools(&self) -> Result<u64> {
+    pub fn release_closed_pools(&self) -> Result<u64> {
         let mut released = 0;
         let closed = self.state().heap.closed_pools();
         for pool in closed {
             let mut state = self.state();
-            if state.heap.is_closed_and_drained(pool) {
-                if let Some(registrations) = state.registrations.get_mut(&pool) {
-                    // An empty entry tells other threads that this one is still deregistering.
-                    let registrations = std::mem::take(registrations);
-                    if registrations.is_empty() {
-                        continue;
-                    }
-                    drop(state);
-                    drop(registrations);
-                    state = self.state();
-                    state.registrations.remove(&pool);
-                }
+            if state.heap.is_closed_and_drained(pool) && !state.registered.contains(&pool) {
                 state.heap.unpin(pool);
             }
             let orders = state.heap.take_idle_of(pool);

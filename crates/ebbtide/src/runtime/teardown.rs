@@ -66,7 +66,6 @@ impl Remains {
                 tracing::warn!(%error, "could not give a closing runtime's memory back");
             }
         };
-        self.state.registrations.clear();
         for (address, bytes, page) in self.state.heap.all_mappings() {
             insist(&|| backend.unmap(address, bytes));
             self.state.orphans.extend(page);

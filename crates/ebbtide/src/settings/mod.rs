@@ -88,7 +88,7 @@ impl Default for Settings {
             join_deadline: Duration::from_secs(120),
             shutdown_deadline: Duration::from_secs(10),
             check_collectives: false,
-            headroom: GIB,
+            headroom: 2 * GIB,
             sources: [SettingSource::Default; _],
         }
     }

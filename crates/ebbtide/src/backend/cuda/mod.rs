@@ -24,7 +24,7 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use self::context::{Context, Entered, driver, during};
 pub(crate) use self::meter::Meter;
-use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
 use crate::{BackendKind, CommId, Device, Error, Result, lock};
 
 pub(crate) struct CudaBackend {
@@ -269,13 +269,7 @@ impl Backend for CudaBackend {
         nccl::new_id(&self.context)
     }
 
-    fn join(
-        &self,
-        id: &CommId,
-        rank: usize,
-        world: usize,
-        patience: Duration,
-    ) -> Result<Arc<dyn Link>> {
+    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined> {
         nccl::NcclLink::join(&self.context, &self.meter, id, rank, world, patience)
     }
 }

@@ -40,6 +40,8 @@ pub(super) struct Peers {
     pub members: Vec<usize>,
     pub rank: usize,
     pub first_channel: u16,
+    /// As NCCL's kernels do, an aborted call stops waiting and goes on sending what it has.
+    pub sends_after_abort: bool,
 }
 
 impl Peers {
@@ -70,13 +72,17 @@ fn pieces(bytes: usize) -> impl Iterator<Item = (usize, usize)> {
 }
 
 impl Exchange<'_> {
+    fn is_careless(&self) -> bool {
+        self.peers.sends_after_abort && !matches!(self.lane, Lane::Split) && (self.interrupted)()
+    }
+
     fn poll<T>(
         &self,
         peer: usize,
         attempt: impl Fn(&dyn Transport, usize, u16) -> std::io::Result<Option<T>>,
     ) -> Outcome<T> {
         let (address, channel) = (self.peers.members[peer], self.peers.channel(self.lane));
-        while !(self.interrupted)() {
+        while !(self.interrupted)() || self.is_careless() {
             match attempt(&*self.peers.transport, address, channel) {
                 Ok(Some(value)) => return Ok(value),
                 Ok(None) => {}
@@ -98,12 +104,15 @@ impl Exchange<'_> {
 
     pub fn flush(&self, to: usize) -> Outcome {
         self.poll(to, |transport, to, channel| {
-            Ok(transport.delivered(to, channel, PATIENCE)?.then_some(()))
+            Ok((self.is_careless() || transport.delivered(to, channel, PATIENCE)?).then_some(()))
         })
     }
 
     fn receive_piece(&self, from: usize, bytes: usize) -> Outcome<Vec<u8>> {
-        let mut message = self.poll(from, |t, from, channel| t.receive(from, channel, PATIENCE))?;
+        let mut message = self.poll(from, |transport, from, channel| match self.is_careless() {
+            true => Ok(Some([&vec![0; bytes][..], &(self.total as u64).to_le_bytes()].concat())),
+            false => transport.receive(from, channel, PATIENCE),
+        })?;
         let (data, total) = message.split_last_chunk().unwrap_or((&[], &[0; 8]));
         let (theirs, ours) = (u64::from_le_bytes(*total), self.total as u64);
         if theirs != ours || data.len() != bytes {

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::Transport;
 use super::collectives::{self, Exchange, Lane, Peers};
+use super::threads::Threads;
 use super::worker::Worker;
 use crate::backend::monitor::Monitor;
-use crate::backend::{Call, Link, Opaque, RawStream};
+use crate::backend::{Call, Joined, Link, Opaque, RawStream};
 use crate::{Error, Result};
 
 const LANES: u16 = Lane::ALL.len() as u16;
@@ -45,8 +46,11 @@ pub(crate) fn link_over(transport: Arc<dyn Transport>) -> Result<Arc<dyn Link>> 
             "the transport's rank {rank} is not in its world of {world}"
         )));
     }
-    let peers = Peers { transport, members: (0..world).collect(), rank, first_channel: 0 };
-    Ok(HostLink::between(peers, Arc::new(AtomicU16::new(LANES))))
+    Ok(HostLink::over(transport, false))
+}
+
+pub(super) fn between_threads(threads: Threads) -> Joined {
+    Joined { wires: Some(threads.wires()), link: HostLink::over(Arc::new(threads), true) }
 }
 
 fn failed(call: &'static str, message: impl Into<String>) -> Error {
@@ -59,7 +63,8 @@ impl Shared {
     }
 
     fn run(&self, turn: u64, calls: &[Call]) {
-        if self.turns.wait(|t| t.ended || t.finished == turn).ended {
+        let ended = self.turns.wait(|t| t.ended || t.finished == turn).ended;
+        if ended && !self.peers.sends_after_abort {
             return;
         }
         // SAFETY: the runtime keeps the calls' memory mapped, and orders every conflicting use
@@ -79,6 +84,12 @@ impl Shared {
 }
 
 impl HostLink {
+    fn over(transport: Arc<dyn Transport>, sends_after_abort: bool) -> Arc<dyn Link> {
+        let (rank, members) = (transport.rank(), (0..transport.world()).collect());
+        let peers = Peers { transport, members, rank, first_channel: 0, sends_after_abort };
+        Self::between(peers, Arc::new(AtomicU16::new(LANES)))
+    }
+
     fn between(peers: Peers, unused_channel: Arc<AtomicU16>) -> Arc<dyn Link> {
         let turns = Monitor::default();
         Arc::new(Self { shared: Arc::new(Shared { peers, turns }), unused_channel })
@@ -131,7 +142,7 @@ impl HostLink {
 }
 
 impl Link for HostLink {
-    fn submit(&self, stream: RawStream, calls: &[Call]) -> Result<()> {
+    fn submit(&self, stream: RawStream, calls: &[Call], _new: bool) -> Result<()> {
         self.check_open("a collective")?;
         let (shared, calls) = (Arc::clone(&self.shared), Arc::<[Call]>::from(calls));
         Worker::of(stream)?.submit(Box::new(move || {
@@ -153,7 +164,7 @@ impl Link for HostLink {
         self.shared.turns.lock().fault.clone()
     }
 
-    fn abort(&self) {
+    fn interrupt(&self) {
         let Shared { peers, turns } = &*self.shared;
         if !turns.update(|turns| std::mem::replace(&mut turns.ended, true)) {
             for lane in Lane::ALL {
@@ -182,6 +193,7 @@ impl Link for HostLink {
                 members: members.iter().map(|&m| parent.members[m]).collect(),
                 rank,
                 first_channel,
+                sends_after_abort: parent.sends_after_abort,
             };
             Self::between(peers, Arc::clone(&self.unused_channel))
         }))

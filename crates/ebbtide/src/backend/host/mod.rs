@@ -23,7 +23,7 @@ use self::threads::Threads;
 use self::worker::{Mark, Recording, Worker};
 use super::handles::Handles;
 use super::monitor::Monitor;
-use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
 use crate::lock;
 use crate::{BackendKind, CommId, Device, Error, Result};
 
@@ -288,13 +288,7 @@ impl Backend for HostBackend {
         Ok(threads::new_id())
     }
 
-    fn join(
-        &self,
-        id: &CommId,
-        rank: usize,
-        world: usize,
-        patience: Duration,
-    ) -> Result<Arc<dyn Link>> {
-        link_over(Arc::new(Threads::join(id, rank, world, patience)?))
+    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined> {
+        Threads::join(id, rank, world, patience).map(link::between_threads)
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use super::Transport;
 use crate::backend::monitor::Monitor;
 use crate::lock;
+use crate::notices::{Inboxes, Wires};
 use crate::{CommId, Error, Result};
 
 /// The rooms that still wait for a rank.
@@ -18,6 +19,7 @@ struct Room {
     id: [u8; 128],
     world: usize,
     state: Monitor<RoomState>,
+    inboxes: Arc<Inboxes>,
 }
 
 #[derive(Default)]
@@ -25,7 +27,6 @@ struct RoomState {
     present: HashSet<usize>,
     /// By sender, receiver and channel.
     mail: HashMap<(usize, usize, u16), VecDeque<Vec<u8>>>,
-    hung_up: HashSet<(usize, u16)>,
 }
 
 impl RoomState {
@@ -68,14 +69,18 @@ impl Threads {
         }
         Err(Error::Timeout { what: "joining the communicator", after: patience })
     }
+
+    pub fn wires(&self) -> Box<dyn Wires> {
+        self.room.inboxes.wires(self.rank, self.room.world)
+    }
 }
 
 fn enter(id: [u8; 128], rank: usize, world: usize) -> Result<Arc<Room>> {
     let mut gathering = lock(&GATHERING);
     let index = gathering.iter().position(|room| room.id == id);
     let index = index.unwrap_or_else(|| {
-        let state = Monitor::default();
-        gathering.push(Arc::new(Room { id, world, state }));
+        let (state, inboxes) = (Monitor::default(), Arc::default());
+        gathering.push(Arc::new(Room { id, world, state, inboxes }));
         gathering.len() - 1
     });
     let room = Arc::clone(&gathering[index]);
@@ -98,10 +103,7 @@ fn enter(id: [u8; 128], rank: usize, world: usize) -> Result<Arc<Room>> {
     Ok(room)
 }
 
-fn gone() -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, "it has left the communicator")
-}
-
+/// It never hangs up: as between GPUs, nothing in the data's path shows that a peer has gone.
 impl Transport for Threads {
     fn rank(&self) -> usize {
         self.rank
@@ -113,9 +115,6 @@ impl Transport for Threads {
 
     fn send(&self, to: usize, channel: u16, message: Vec<u8>) -> io::Result<()> {
         self.room.state.update(|state| {
-            if state.hung_up.contains(&(to, channel)) {
-                return Err(gone());
-            }
             let queue = state.mail.entry((self.rank, to, channel)).or_default();
             queue.push_back(message);
             Ok(())
@@ -125,13 +124,7 @@ impl Transport for Threads {
     /// Waits for the receiver to take them, so that a sender cannot run ahead without bound.
     fn delivered(&self, to: usize, channel: u16, patience: Duration) -> io::Result<bool> {
         let route = (self.rank, to, channel);
-        let state = self.room.state.wait_for(patience, |state| {
-            state.is_empty(route) || state.hung_up.contains(&(to, channel))
-        });
-        match state.is_empty(route) {
-            false if state.hung_up.contains(&(to, channel)) => Err(gone()),
-            taken => Ok(taken),
-        }
+        Ok(self.room.state.wait_for(patience, |state| state.is_empty(route)).is_empty(route))
     }
 
     fn receive(
@@ -141,19 +134,11 @@ impl Transport for Threads {
         patience: Duration,
     ) -> io::Result<Option<Vec<u8>>> {
         let route = (from, self.rank, channel);
-        let mut state = self.room.state.wait_for(patience, |state| {
-            !state.is_empty(route) || state.hung_up.contains(&(from, channel))
-        });
+        let mut state = self.room.state.wait_for(patience, |state| !state.is_empty(route));
         let message = state.mail.get_mut(&route).and_then(VecDeque::pop_front);
-        match message {
-            None if state.hung_up.contains(&(from, channel)) => return Err(gone()),
-            Some(_) if state.is_empty(route) => self.room.state.notify(),
-            _ => {}
+        if message.is_some() && state.is_empty(route) {
+            self.room.state.notify();
         }
         Ok(message)
-    }
-
-    fn hang_up(&self, channel: u16) {
-        self.room.state.update(|state| state.hung_up.insert((self.rank, channel)));
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::CallKind;
 use super::machine::{Machine, Peers, Work, refusal, span};
 use super::timeline::Obstacle;
-use crate::Result;
-use crate::backend::{AccessKind, Call, Link, Opaque, Operation, RawStream};
+use crate::backend::{AccessKind, Call, Joined, Link, Opaque, Operation, RawStream};
+use crate::notices::{Heard, Notice, Wires};
+use crate::{FailureCause, Result};
 
 pub(super) struct SimLink {
     machine: Arc<Machine>,
@@ -29,11 +30,43 @@ impl Drop for Registration {
     }
 }
 
+/// The imaginary ranks need no telling, and speak only to say that one has aborted.
+struct SimWires {
+    machine: Arc<Machine>,
+    link: u64,
+    peer: usize,
+}
+
+impl Wires for SimWires {
+    fn reaches(&self, _rank: usize) -> bool {
+        false
+    }
+
+    fn send(&mut self, _to: usize, _key: u64, _notice: &Notice) {}
+
+    fn has_delivered(&self, _to: usize) -> bool {
+        true
+    }
+
+    fn receive(&mut self) -> Vec<(usize, Heard)> {
+        let aborted = self.machine.state.lock().links.get(&self.link) == Some(&Peers::Aborted);
+        let notice = || (self.peer, Heard::Notice(0, Notice::Failed(FailureCause::Aborted)));
+        aborted.then(notice).into_iter().collect()
+    }
+
+    /// That peer gives no time to read its notice, as if this rank had been frozen.
+    fn lease(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
 impl SimLink {
-    pub fn join(machine: &Arc<Machine>, rank: usize, world: usize) -> Arc<dyn Link> {
+    pub fn join(machine: &Arc<Machine>, rank: usize, world: usize) -> Joined {
         let id = super::unique_id();
         machine.state.lock().links.insert(id, Peers::Answering);
-        Arc::new(Self { machine: Arc::clone(machine), id, rank, world })
+        let wires = SimWires { machine: Arc::clone(machine), link: id, peer: (rank + 1) % world };
+        let link = Arc::new(Self { machine: Arc::clone(machine), id, rank, world });
+        Joined { link, wires: Some(Box::new(wires)) }
     }
 
     fn begin(&self, kind: CallKind) -> Result<()> {
@@ -74,7 +107,7 @@ impl SimLink {
 impl Link for SimLink {
     /// NCCL orders one communicator's calls across streams, but the checker gives no credit
     /// for that: the runtime must be safe without it.
-    fn submit(&self, stream: RawStream, calls: &[Call]) -> Result<()> {
+    fn submit(&self, stream: RawStream, calls: &[Call], _new: bool) -> Result<()> {
         self.begin(CallKind::Submit)?;
         self.machine.checked(|state| {
             // An abort may have come in since.
@@ -91,6 +124,10 @@ impl Link for SimLink {
         missed.then(|| "a simulated peer has died".into())
     }
 
+    fn interrupt(&self) {
+        self.end();
+    }
+
     fn abort(&self) {
         self.machine.state.lock().calls.count(CallKind::Abort);
         self.end();
@@ -104,7 +141,7 @@ impl Link for SimLink {
     fn split(&self, members: &[usize], _patience: Duration) -> Result<Option<Arc<dyn Link>>> {
         self.begin(CallKind::Split)?;
         let rank = members.iter().position(|&member| member == self.rank);
-        Ok(rank.map(|rank| Self::join(&self.machine, rank, members.len())))
+        Ok(rank.map(|rank| Self::join(&self.machine, rank, members.len()).link))
     }
 
     fn register(&self, address: u64, bytes: u64, _window: bool) -> Result<Opaque> {

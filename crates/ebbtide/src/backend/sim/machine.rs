@@ -45,6 +45,8 @@ pub(super) enum Peers {
     Dead,
     /// Dead, and a collective has run into it.
     Missed,
+    /// One has aborted, so collectives finish over garbage.
+    Aborted,
 }
 
 pub(super) struct State {
@@ -209,7 +211,7 @@ impl State {
                 self.report(checked);
             }
             Work::Collective { link } => match self.links.get_mut(&link) {
-                Some(Peers::Answering) => {}
+                Some(Peers::Answering | Peers::Aborted) => {}
                 Some(peers) => {
                     if *peers == Peers::Dead {
                         *peers = Peers::Missed;

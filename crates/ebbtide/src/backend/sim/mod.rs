@@ -22,7 +22,7 @@ use self::machine::{Machine, SimStream, Work, refusal, span, unknown};
 use self::public::{CallKind, Calls, Schedule, Sim, Violation, ViolationKind};
 use self::timeline::{Clock, Obstacle};
 use super::AccessKind::{self, Read, Write};
-use super::{Backend, Link, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
 use crate::{BackendKind, CommId, Device, Error, Result};
 
 pub(crate) struct SimBackend {
@@ -298,13 +298,7 @@ impl Backend for SimBackend {
         Ok(CommId::from_bytes(bytes))
     }
 
-    fn join(
-        &self,
-        _id: &CommId,
-        rank: usize,
-        world: usize,
-        _patience: Duration,
-    ) -> Result<Arc<dyn Link>> {
+    fn join(&self, _id: &CommId, rank: usize, world: usize, _patience: Duration) -> Result<Joined> {
         self.machine.count(CallKind::Join)?;
         Ok(SimLink::join(&self.machine, rank, world))
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::machine::{Machine, Peers};
 pub use super::report::{CallKind, Calls, Resources, Violation, ViolationKind};
+use super::timeline::Obstacle;
 use crate::backend::RawGraph;
 use crate::{Result, Stream};
 
@@ -157,6 +158,17 @@ impl Sim {
     /// As [`kill_peer`](Self::kill_peer), but with no error, so that only a deadline can tell.
     pub fn stall_peer(&self) {
         self.set_peers(Peers::Stalled);
+    }
+
+    /// Has a peer of every open communicator abort. As between GPUs, collectives then finish, over
+    /// garbage, and only the peer's notice says so.
+    pub fn abort_peer(&self) {
+        self.machine.state.update(|state| {
+            for (&link, peers) in &mut state.links {
+                *peers = Peers::Aborted;
+                state.timeline.clear(Obstacle::Link(link));
+            }
+        });
     }
 
     fn set_peers(&self, peers: Peers) {

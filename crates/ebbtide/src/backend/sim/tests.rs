@@ -2,6 +2,7 @@
 
 use super::public::Resources;
 use super::*;
+use crate::backend::Link;
 use crate::backend::{Call, Operation};
 use crate::{DType, Reduce};
 use ViolationKind::{EarlyUnmap, Misuse, Race, Unmapped};
@@ -69,12 +70,12 @@ impl Bench {
             input: self.base,
             output: self.base,
         };
-        link.submit(stream, &[call]).unwrap();
+        link.submit(stream, &[call], false).unwrap();
     }
 
     fn join(&self) -> Arc<dyn Link> {
         let id = self.device.new_comm_id().unwrap();
-        self.device.join(&id, 3, 8, WAIT).unwrap()
+        self.device.join(&id, 3, 8, WAIT).unwrap().link
     }
 
     fn found(&self) -> Vec<ViolationKind> {

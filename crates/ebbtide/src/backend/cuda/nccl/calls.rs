@@ -45,29 +45,6 @@ pub(super) fn failure(call: &'static str, code: sys::ncclResult_t) -> Error {
     }
 }
 
-/// The kinds of call made so far. NCCL connects peers and loads kernels when a call first needs
-/// them, so the account measures the first call of each kind and size, and no other.
-#[derive(Default)]
-pub(super) struct Seen(Vec<(Operation, DType, u128)>);
-
-impl Seen {
-    #[inline]
-    pub fn has_news(&mut self, calls: &[Call]) -> bool {
-        let mut news = false;
-        for call in calls {
-            let size = 1 << call.count.leading_zeros();
-            let kind = (call.operation, call.dtype);
-            match self.0.iter_mut().find(|known| (known.0, known.1) == kind) {
-                Some((.., sizes)) if *sizes & size != 0 => continue,
-                Some((.., sizes)) => *sizes |= size,
-                None => self.0.push((call.operation, call.dtype, size)),
-            }
-            news = true;
-        }
-        news
-    }
-}
-
 /// Runs `calls` in a group, which is ended even if they fail.
 pub(super) fn grouped(calls: impl FnOnce() -> Result<()>) -> Result<Progress> {
     _ = check("ncclGroupStart", result::group_start())?;

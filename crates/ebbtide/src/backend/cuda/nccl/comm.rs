@@ -4,15 +4,17 @@
 //! `ncclCommAbort` raises a flag that makes stuck calls return, and then frees the communicator
 //! under them. Inside a group those are two steps: the call raises the flag, and the end of the
 //! group frees. Between the two we wait until every other thread has left.
+//!
+//! NCCL crashes if it has to end a buffer's registration itself: it frees its proxy first.
 
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
 use cudarc::nccl::{result, sys};
 
-use super::calls::{Progress, Seen, check, grouped};
+use super::calls::{Progress, check, grouped};
 use crate::account::books::NCCL;
 use crate::backend::cuda::context::{Context, Entered};
 use crate::backend::cuda::{Meter, lock, patience};
@@ -28,7 +30,41 @@ pub(super) struct Comm {
     /// Read-locked by each thread that uses `raw`.
     visitors: RwLock<()>,
     /// NCCL takes one call at a time, apart from asking for errors and aborting.
-    turn: Mutex<Seen>,
+    turn: Mutex<()>,
+    /// Whoever takes one out must end it.
+    pub registrations: Mutex<Vec<Registration>>,
+    aborting: Mutex<Option<Aborting>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Registration {
+    pub handle: usize,
+    pub window: bool,
+}
+
+/// An abort whose thread has raised the flag, or is about to.
+struct Aborting {
+    /// Dropping it lets the thread go on and free the communicator.
+    _hold: Sender<()>,
+    freed: Receiver<()>,
+}
+
+impl Registration {
+    /// # Safety
+    ///
+    /// It must be `raw`'s and not yet ended, and no other thread may be making calls on `raw`.
+    pub unsafe fn end(self, raw: sys::ncclComm_t) {
+        // SAFETY: the caller's promise.
+        let code = unsafe {
+            match self.window {
+                true => sys::ncclCommWindowDeregister(raw, self.handle as _),
+                false => sys::ncclCommDeregister(raw, self.handle as _),
+            }
+        };
+        if let Err(error) = check("ncclCommDeregister", code.result()) {
+            tracing::warn!(%error, "NCCL kept a registration");
+        }
+    }
 }
 
 /// Keeps the communicator from being freed.
@@ -40,7 +76,7 @@ pub(super) struct Visit<'a> {
 /// The right to make calls on the communicator.
 pub(super) struct Turn<'a> {
     pub visit: Visit<'a>,
-    pub seen: MutexGuard<'a, Seen>,
+    _held: MutexGuard<'a, ()>,
     _entered: Entered,
 }
 
@@ -53,6 +89,8 @@ impl Comm {
             ended: AtomicBool::new(false),
             visitors: RwLock::default(),
             turn: Mutex::default(),
+            registrations: Mutex::default(),
+            aborting: Mutex::default(),
         })
     }
 
@@ -95,8 +133,8 @@ impl Comm {
 
     #[inline]
     pub fn turn(&self) -> Result<Turn<'_>> {
-        let seen = lock(&self.turn);
-        Ok(Turn { visit: self.visit().ok_or_else(ended)?, seen, _entered: self.context.enter()? })
+        let _held = lock(&self.turn);
+        Ok(Turn { visit: self.visit().ok_or_else(ended)?, _held, _entered: self.context.enter()? })
     }
 
     /// Waits until NCCL has finished a call that it left in progress.
@@ -127,8 +165,10 @@ impl Comm {
         let _entered = self.context.enter_relaxed()?;
         let _charged = self.meter.charge(NCCL);
         let Ok(turn) = self.turn() else { return Ok(()) };
+        let registrations = std::mem::take(&mut *lock(&self.registrations));
         // SAFETY: it is our turn.
         unsafe {
+            registrations.into_iter().for_each(|registration| registration.end(turn.visit.raw));
             let progress = check("ncclCommFinalize", result::comm_finalize(turn.visit.raw))?;
             self.settle("ncclCommFinalize", turn.visit.raw, progress)?;
         }
@@ -140,24 +180,40 @@ impl Comm {
         check("ncclCommDestroy", unsafe { result::comm_destroy(raw) }).map(drop)
     }
 
-    /// Aborts on a thread of its own, which reports when the communicator has been freed. `None`
-    /// if there is nothing to wait for.
-    pub fn start_abort(self: &Arc<Self>) -> Option<Receiver<()>> {
-        let address = self.claim()? as usize;
-        let comm = Arc::clone(self);
-        patience::in_background("ebbtide-abort", move || comm.abort_claimed(address as _))
-            .inspect_err(|error| tracing::error!(%error, "cannot abort a communicator"))
-            .ok()
+    /// Raises the abort flag, on a thread of its own, and frees nothing yet.
+    pub fn interrupt(self: &Arc<Self>) {
+        let mut aborting = lock(&self.aborting);
+        let Some(address) = self.claim().map(|raw| raw as usize) else { return };
+        let (comm, (_hold, held)) = (Arc::clone(self), mpsc::channel());
+        let abort = move || comm.abort_claimed(address as _, &held);
+        match patience::in_background("ebbtide-abort", abort) {
+            Ok(freed) => *aborting = Some(Aborting { _hold, freed }),
+            Err(error) => tracing::error!(%error, "cannot abort a communicator"),
+        }
     }
 
-    fn abort_claimed(&self, raw: sys::ncclComm_t) {
+    /// Aborts, and reports when the communicator has been freed. `None` if there is nothing to
+    /// wait for.
+    pub fn start_abort(self: &Arc<Self>) -> Option<Receiver<()>> {
+        self.interrupt();
+        lock(&self.aborting).take().map(|aborting| aborting.freed)
+    }
+
+    fn abort_claimed(&self, raw: sys::ncclComm_t, held: &Receiver<()>) {
         let _entered = self.context.enter_relaxed();
         let mut charged = None;
         let aborted = grouped(|| {
             // SAFETY: we claimed it, and nothing is freed until the group ends.
             let flagged = check("ncclCommAbort", unsafe { result::comm_abort(raw) });
+            _ = held.recv();
             drop(self.visitors.write());
             charged = Some(self.meter.charge(NCCL));
+            // NCCL does end a window itself, and only once its kernels have gone.
+            let registrations = std::mem::take(&mut *lock(&self.registrations));
+            for buffer in registrations.into_iter().filter(|registration| !registration.window) {
+                // SAFETY: we claimed it, and the last visitor has left.
+                unsafe { buffer.end(raw) };
+            }
             flagged.map(drop)
         });
         if let Err(error) = aborted {

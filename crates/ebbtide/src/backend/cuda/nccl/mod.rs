@@ -2,35 +2,34 @@
 
 mod calls;
 mod comm;
+mod graph_registration;
+mod id;
 
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use cudarc::nccl::{result, sys};
+use cudarc::nccl::sys;
 
-use self::calls::{check, failure, grouped, issue};
-use self::comm::Comm;
+use self::calls::{check, grouped, issue};
+use self::comm::{Comm, Registration};
+pub(super) use self::id::new_id;
 use super::context::Context;
-use super::patience::within;
+use super::patience::{timeout, within};
 use super::public::Library;
-use super::{Meter, loader};
+use super::{Meter, loader, lock};
 use crate::account::books::NCCL;
-use crate::backend::{Call, Link, Opaque, RawStream};
+use crate::backend::{Call, Joined, Link, Opaque, RawStream};
+use crate::notices::tcp::Joining;
 use crate::{CommId, Error, Result};
 
 /// How long an abort waits for NCCL to free the communicator. The work ends sooner than that.
 const FREEING: Duration = Duration::from_secs(3);
 const SPLIT_NO_COLOR: i32 = -1;
 const WINDOW_SYMMETRIC: i32 = 1;
-
-pub(super) fn new_id(context: &Context) -> Result<CommId> {
-    loader::load(Library::Nccl)?;
-    let _entered = context.enter_relaxed()?;
-    let id = result::get_uniqueid().map_err(|error| failure("ncclGetUniqueId", error.0))?;
-    Ok(CommId::from_bytes(bytemuck::cast(id.internal)))
-}
+/// Earlier versions' window kernels never look at the abort flag.
+const ABORTABLE_WINDOWS: [u32; 3] = [2, 29, 7];
 
 pub(super) struct NcclLink {
     comm: Arc<Comm>,
@@ -45,24 +44,34 @@ impl NcclLink {
         rank: usize,
         world: usize,
         patience: Duration,
-    ) -> Result<Arc<dyn Link>> {
+    ) -> Result<Joined> {
         loader::load(Library::Nccl)?;
         let ranks = i32::try_from(world)
             .map_err(|_| Error::InvalidArgument(format!("NCCL cannot join {world} ranks")))?;
+        let began = Instant::now();
+        let unreachable = |error| id::unreachable(error, patience);
+        let joining = id::invitation(id, world).map(|to| to.accept(rank, world, patience));
+        let joining = joining.transpose().map_err(unreachable)?;
+
         let id = sys::ncclUniqueId { internal: bytemuck::cast(id.to_bytes()) };
         let comm = Comm::new(context, meter);
         let link = Self { comm: Arc::clone(&comm), rank };
-        within("joining", patience, move || comm.join(id, rank as i32, ranks))
-            .inspect_err(|_| link.abort())?;
-        Ok(Arc::new(link))
+        let join = move || comm.join(id, rank as i32, ranks);
+        let joined = match within("joining", patience.saturating_sub(began.elapsed()), join) {
+            Ok(()) => joining.map(Joining::finish).transpose().map_err(unreachable),
+            Err(Error::Timeout { what, .. }) => Err(timeout(what, patience)),
+            Err(error) => Err(error),
+        };
+        let wires = joined.inspect_err(|_| link.abort())?;
+        Ok(Joined { link: Arc::new(link), wires })
     }
 }
 
 impl Link for NcclLink {
-    fn submit(&self, stream: RawStream, calls: &[Call]) -> Result<()> {
-        let mut turn = self.comm.turn()?;
+    fn submit(&self, stream: RawStream, calls: &[Call], new: bool) -> Result<()> {
+        let turn = self.comm.turn()?;
         let raw = turn.visit.raw;
-        let _charged = turn.seen.has_news(calls).then(|| self.comm.meter.charge(NCCL));
+        let _charged = new.then(|| self.comm.meter.charge(NCCL));
         // SAFETY: it is our turn, and the runtime has checked the ranges and keeps them mapped.
         unsafe {
             let progress = match calls {
@@ -80,6 +89,10 @@ impl Link for NcclLink {
             Error::Driver { message, .. } => Some(format!("NCCL reports: {message}")),
             other => Some(other.to_string()),
         }
+    }
+
+    fn interrupt(&self) {
+        self.comm.interrupt();
     }
 
     fn abort(&self) {
@@ -114,17 +127,17 @@ impl Link for NcclLink {
                 child.own(*slot);
                 split
             }
-        })
-        // Nothing else brings back a thread that is waiting for a peer.
-        .inspect_err(|_| self.abort())?;
+        })?;
         Ok(rank.map(|_| Arc::new(link) as _))
     }
 
     fn register(&self, address: u64, bytes: u64, window: bool) -> Result<Opaque> {
         let library = loader::load(Library::Nccl)?;
-        if window && library.handle.address(c"ncclCommWindowRegister").is_none() {
+        let version = library.version.split('.').map_while(|part| part.parse::<u32>().ok());
+        if window && version.lt(ABORTABLE_WINDOWS) {
             return Err(Error::Unsupported(format!(
-                "windows need NCCL 2.27 or later, and this is {}",
+                "windows need NCCL 2.29.7 or later, since before that a collective on one cannot \
+                 be aborted, and this is {}; use `Registration::Buffers`",
                 library.version
             )));
         }
@@ -144,7 +157,14 @@ impl Link for NcclLink {
             };
             self.comm.settle(call, raw, check(call, code.result())?)?;
         }
-        Ok(Box::new(Registration { comm: Arc::clone(&self.comm), handle: handle as usize, window }))
+        let registration = Registration { handle: handle as usize, window };
+        // NCCL gives no handle where it chose not to register.
+        lock(&self.comm.registrations).extend((!handle.is_null()).then_some(registration));
+        Ok(Box::new(Registered { comm: Arc::clone(&self.comm), registration }))
+    }
+
+    fn registers_in_captures(&self) -> bool {
+        graph_registration::is_on()
     }
 
     fn nccl_handle(&self) -> Option<u64> {
@@ -158,29 +178,27 @@ impl Drop for NcclLink {
     }
 }
 
-struct Registration {
+struct Registered {
     comm: Arc<Comm>,
-    /// Zero where NCCL chose not to register.
-    handle: usize,
-    window: bool,
+    registration: Registration,
 }
 
-impl Drop for Registration {
+impl Drop for Registered {
     fn drop(&mut self) {
-        // A communicator that has ended took its registrations with it.
-        let (1.., Ok(turn)) = (self.handle, self.comm.turn()) else {
+        // Once the communicator is ending, that ends what is still listed.
+        if self.comm.visit().is_none() {
+            return;
+        }
+        let (Ok(_relaxed), Ok(turn)) = (self.comm.context.enter_relaxed(), self.comm.turn()) else {
             return;
         };
-        // SAFETY: it is our turn, and the handle is this communicator's.
-        let code = unsafe {
-            if self.window {
-                sys::ncclCommWindowDeregister(turn.visit.raw, self.handle as _)
-            } else {
-                sys::ncclCommDeregister(turn.visit.raw, self.handle as _)
-            }
-        };
-        if let Err(error) = check("ncclCommDeregister", code.result()) {
-            tracing::warn!(%error, "NCCL kept a registration");
+        let _charged = self.comm.meter.charge(NCCL);
+        let mut listed = lock(&self.comm.registrations);
+        if let Some(place) = listed.iter().position(|&known| known == self.registration) {
+            listed.swap_remove(place);
+            drop(listed);
+            // SAFETY: it is our turn, and we took it off this communicator's list.
+            unsafe { self.registration.end(turn.visit.raw) };
         }
     }
 }

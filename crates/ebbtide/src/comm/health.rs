@@ -1,0 +1,328 @@
+//! What is known of one communicator's calls: which are unfinished, and which have failed.
+//!
+//! A failure is always recorded *before* the link is aborted, here or on any peer. So whoever sees
+//! a call finish and then finds no failure knows that it succeeded.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ebbtide_core::{CollectiveId, Stamp};
+
+use super::failures::{Reach, Spread, Standing};
+use super::registration::Registered;
+use super::seen::Seen;
+use crate::backend::{Call, Link, Operation};
+use crate::background::Teardown;
+use crate::notices::{Notice, Peers, Tally};
+use crate::runtime::State;
+use crate::{CollectiveError, Error, FailureCause, Result, Runtime, lock};
+
+pub(super) struct Health {
+    pub runtime: Runtime,
+    pub link: Arc<dyn Link>,
+    /// `None` if there is no way to reach them but the link.
+    pub peers: Option<Peers>,
+    pub number: u64,
+    pub rank: usize,
+    pub world: usize,
+    /// It has failed or left, so nothing that a peer says can change a result.
+    pub decided: AtomicBool,
+    /// Held during each call, since a link takes one at a time.
+    pub turn: Mutex<()>,
+    pub watch: Mutex<Watch>,
+    pub changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Calls on the device, oldest first, and since when each has had its turn.
+    pub queued: VecDeque<(CollectiveId, Stamp, Instant)>,
+    /// A call that a thread is still making, and where its work goes; it can block on a peer.
+    calling: Option<(CollectiveId, Option<Stamp>, Instant)>,
+    last_sequence: u64,
+    collectives: u64,
+    /// By peer.
+    transfers: BTreeMap<usize, u64>,
+    seen: Seen,
+    /// A graph of the application's has its calls, so any stream may be running them.
+    pub launched_unseen: bool,
+    pub registered: Vec<Registered>,
+    pub failure: Option<Failure>,
+    pub wakers: Vec<(Stamp, Waker)>,
+    pub closing: Option<Closing>,
+    pub closed: Option<Result<()>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Failure {
+    /// The first call that did not succeed.
+    sequence: u64,
+    cause: FailureCause,
+    pub error: Error,
+    /// Its kernels may be running, so an abort may leave garbage.
+    pub busy: bool,
+}
+
+pub(super) struct Closing {
+    pub since: Instant,
+    abandoned: bool,
+    _teardown: Teardown,
+}
+
+/// The right to make one call, whose deadline is running.
+pub(crate) struct Turn<'a> {
+    health: &'a Health,
+    pub id: CollectiveId,
+    ended: bool,
+    _held: MutexGuard<'a, ()>,
+}
+
+impl Turn<'_> {
+    /// Ends the call, which left `work` on the device.
+    pub(super) fn end(&mut self, work: Option<Stamp>) -> Result<()> {
+        self.ended = true;
+        let mut watch = lock(&self.health.watch);
+        if let Some(((id, _, since), work)) = watch.calling.take().zip(work) {
+            watch.queued.push_back((id, work, since));
+        }
+        self.health.check_in(&watch, u64::MAX)
+    }
+
+    pub(super) fn fail(&self, error: &Error) -> Error {
+        self.health.fail(FailureCause::Transport(error.to_string()))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if !self.ended {
+            lock(&self.health.watch).calling = None;
+        }
+    }
+}
+
+impl Health {
+    /// Fails if this call, or with `u64::MAX` any call, is known not to have succeeded.
+    pub fn check(&self, sequence: u64) -> Result<()> {
+        match self.runtime.shared.has_failures() {
+            true => self.check_in(&lock(&self.watch), sequence),
+            false => Ok(()),
+        }
+    }
+
+    fn check_in(&self, watch: &Watch, sequence: u64) -> Result<()> {
+        let Some(failure) = watch.failure.as_ref().filter(|first| first.sequence <= sequence)
+        else {
+            return Ok(());
+        };
+        self.runtime.shared.state().failures.note_known();
+        Err(failure.error.clone())
+    }
+
+    fn check_open(&self, watch: &Watch) -> Result<()> {
+        self.check_in(watch, u64::MAX)?;
+        if watch.closing.is_some() || watch.closed.is_some() {
+            return Err(Error::Unavailable("the communicator has been shut down".into()));
+        }
+        Ok(())
+    }
+
+    /// Fails unless the link can take more work, and says whether these calls are new to it.
+    pub fn expect(&self, calls: &[Call]) -> Result<bool> {
+        let mut watch = lock(&self.watch);
+        self.check_open(&watch).map(|()| watch.seen.has_news(calls))
+    }
+
+    /// Begins a call that puts `calls` on the device as `work`. One of our own is not `numbered`:
+    /// it shares the next call's number.
+    pub fn begin_call(
+        &self,
+        operation: &'static str,
+        numbered: bool,
+        work: Option<(Stamp, &[Call])>,
+    ) -> Result<Turn<'_>> {
+        let held = lock(&self.turn);
+        let mut watch = lock(&self.watch);
+        self.check_open(&watch)?;
+        let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
+        watch.last_sequence += u64::from(numbered);
+        watch.calling = Some((id, work.map(|work| work.0), Instant::now()));
+        for call in work.iter().flat_map(|work| work.1) {
+            match call.operation {
+                Operation::Send { to: peer } | Operation::Receive { from: peer } => {
+                    *watch.transfers.entry(peer).or_default() += 1;
+                }
+                _ => watch.collectives += 1,
+            }
+        }
+        Ok(Turn { health: self, id, ended: false, _held: held })
+    }
+
+    /// Makes a call that waits for peers on the host, under the watchdog's deadline.
+    pub fn blocking_call<R>(
+        &self,
+        name: &'static str,
+        call: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let mut turn = self.begin_call(name, false, None)?;
+        let outcome = call();
+        turn.end(None).and(outcome)
+    }
+
+    pub fn wake_after(&self, work: Stamp, waker: &Waker) {
+        let mut watch = lock(&self.watch);
+        if watch.failure.is_some() || watch.closed.is_some() {
+            drop(watch);
+            return waker.wake_by_ref();
+        }
+        if !watch.wakers.iter().any(|(known, other)| *known == work && other.will_wake(waker)) {
+            watch.wakers.push((work, waker.clone()));
+        }
+        self.changed.notify_all();
+    }
+
+    /// Fails the communicator, unless it has failed already, and returns the failure in force.
+    /// The watchdog then aborts the link.
+    pub fn fail(&self, cause: FailureCause) -> Error {
+        // Calls that have finished by now have succeeded.
+        self.poll_oldest(Duration::ZERO, Duration::ZERO);
+        self.runtime.shared.communicators.fail(self, cause)
+    }
+
+    /// Records the failure of this communicator alone. If it is the first, also returns the work
+    /// that it spoils.
+    pub fn record_failure(&self, cause: FailureCause, newest: u64) -> (Error, Option<Reach>) {
+        let (shared, mut watch) = (&self.runtime.shared, lock(&self.watch));
+        if let Some(failure) = &watch.failure {
+            return (failure.error.clone(), None);
+        }
+        shared.any_failure.store(true, Ordering::Release);
+        let mut state = shared.state();
+        let work = watch.unfinished(&state);
+        let next = CollectiveId::new(self.number, "the next call", watch.last_sequence + 1);
+        let CollectiveId { operation, sequence, .. } = watch.oldest().map_or(next, |call| call.0);
+        let (rank, world) = (self.rank, self.world);
+        let report = CollectiveError { rank, world, operation, sequence, cause: cause.clone() };
+        let error = Error::Collective(Box::new(report));
+
+        let reach = Reach::of(&state.heap.timeline, &work);
+        let abandoned = watch.closing.as_ref().is_some_and(|closing| closing.abandoned);
+        let spread = Spread {
+            communicator: self.number,
+            place: (rank, world),
+            newest_communicator: newest,
+            reach: reach.clone(),
+            standing: if abandoned { Standing::Orphaned } else { Standing::Unknown },
+        };
+        state.failures.add(sequence, error.clone(), spread);
+        // A late peer's kernel holds pointers into them, and nothing says when it has ended.
+        watch.registered.iter().for_each(|registered| state.heap.retire_pool(registered.pool));
+        drop(state);
+
+        let busy = !work.is_empty();
+        watch.failure = Some(Failure { sequence, cause, error: error.clone(), busy });
+        self.decided.store(true, Ordering::Release);
+        self.changed.notify_all();
+        (error, Some(reach))
+    }
+
+    /// Whether another communicator's failure has spoilt this one's calls or its memory.
+    pub fn is_spoilt_by(&self, reach: &Reach) -> bool {
+        let mut watch = lock(&self.watch);
+        let state = self.runtime.shared.state();
+        let mut work = watch.unfinished(&state);
+        // The call being made goes wherever its stream has got to.
+        work.extend(watch.calling.and_then(|call| Some(state.heap.timeline.now(call.1?.stream))));
+        work.into_iter().any(|work| reach.covers(work))
+            || watch.registered.iter().any(|registered| state.heap.is_retired(registered.pool))
+    }
+
+    /// Tells the peers that this rank has failed or, if it has no unfinished call, that it is
+    /// leaving. Only its first word counts.
+    pub fn say_last_word(&self) {
+        self.forget_seen();
+        let (watch, Some(peers)) = (lock(&self.watch), &self.peers) else { return };
+        match &watch.failure {
+            Some(failure) => peers.tell(|_| Notice::Failed(failure.cause.clone())),
+            None if watch.oldest().is_none() => peers.tell(|rank| Notice::Left(watch.tally(rank))),
+            None => {}
+        }
+    }
+
+    /// Tells the watchdog to free the link once its calls have finished.
+    pub fn begin_closing(&self, abandoned: bool) {
+        let mut watch = lock(&self.watch);
+        if abandoned && watch.failure.is_some() {
+            self.runtime.shared.state().failures.note_dropped(self.number);
+        }
+        if watch.closed.is_none() {
+            let begin =
+                || Closing { since: Instant::now(), abandoned, _teardown: Teardown::begin() };
+            watch.closing.get_or_insert_with(begin).abandoned |= abandoned;
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn wait_until_closed(&self) -> Result<()> {
+        // Calls get the deadline to finish, and the link gets it again to close.
+        let patience = 2 * self.runtime.settings().shutdown_deadline + Duration::from_secs(1);
+        let waited =
+            self.changed.wait_timeout_while(lock(&self.watch), patience, |w| w.closed.is_none());
+        let watch = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let late = Error::Timeout { what: "a communicator's shutdown", after: patience };
+        let closed = watch.closed.clone().unwrap_or(Err(late));
+        closed.or_else(|error| self.check_in(&watch, u64::MAX).and(Err(error)))
+    }
+
+    /// Forgets the calls that have finished, asking the device if the oldest has reached `age`.
+    pub fn poll_oldest(&self, age: Duration, patience: Duration) {
+        let shared = &self.runtime.shared;
+        while let Some((work, since)) = self.forget_seen() {
+            if since.elapsed() < age || !matches!(shared.finishes(work, patience), Ok(true)) {
+                break;
+            }
+            // A failure to ask shows up at the next round, or at the deadline.
+            let _ = shared.poll_stream(work.stream);
+        }
+    }
+
+    /// Returns the oldest call that is left.
+    fn forget_seen(&self) -> Option<(Stamp, Instant)> {
+        let mut watch = lock(&self.watch);
+        watch.forget_seen(&self.runtime.shared.state());
+        watch.queued.front().map(|&(_, work, since)| (work, since))
+    }
+}
+
+impl Watch {
+    pub fn oldest(&self) -> Option<(CollectiveId, Instant)> {
+        let queued = self.queued.front().map(|&(id, _, since)| (id, since));
+        queued.or(self.calling.map(|(id, _, since)| (id, since)))
+    }
+
+    pub fn tally(&self, peer: usize) -> Tally {
+        let transfers = self.transfers.get(&peer).copied().unwrap_or(0);
+        Tally { collectives: self.collectives, transfers }
+    }
+
+    fn forget_seen(&mut self, state: &State) {
+        let seen = self.queued.iter().take_while(|call| state.heap.timeline.seen(call.1)).count();
+        self.queued.drain(..seen);
+        if let Some((.., since)) = self.queued.front_mut().filter(|_| seen > 0) {
+            *since = Instant::now();
+        }
+    }
+
+    /// The work that may have a call of this link's that the host has not seen finish.
+    fn unfinished(&mut self, state: &State) -> Vec<Stamp> {
+        self.forget_seen(state);
+        let timeline = &state.heap.timeline;
+        let anywhere = timeline.streams().filter(|_| self.launched_unseen);
+        let queued = self.queued.iter().map(|call| call.1);
+        let calling = self.calling.and_then(|call| call.1);
+        queued.chain(calling).chain(anywhere.map(|stream| timeline.now(stream))).collect()
+    }
+}

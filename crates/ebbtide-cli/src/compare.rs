@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ebbtide::{BackendKind, Runtime};
 use ebbtide_launch::{Job, Launch};
-use ebbtide_tp::{Comparison, Mode, Model, Precision, Progress, Report, Workload, read_requests};
+use ebbtide_tp::{Comparison, Mode, Model, Precision, Progress, Report, Requests, Workload};
 use ebbtide_trace::Recording;
 
 use crate::output::{self, BadPath};
@@ -20,18 +20,18 @@ const DEFAULT_REQUESTS: usize = 16;
 pub struct Args {
     #[command(flatten)]
     launch: Launch,
-    /// small, llama-3.2-1b, llama-3.1-8b, llama-3.1-70b, llama-3.1-405b, or a Hugging Face
-    /// config.json [default: small on the host backend, otherwise llama-3.1-8b]
+    /// small, llama-3.2-1b, llama-3.1-8b, llama-3.1-70b, llama-3.1-405b, mixtral-8x7b,
+    /// deepseek-v3, or a Hugging Face config.json [default: small on the host backend, otherwise llama-3.1-8b]
     #[arg(long, value_name = "NAME|config.json")]
     model: Option<String>,
-    /// projection (two square GEMMs a layer) or block (a layer's real GEMMs, with SwiGLU)
+    /// projection (two square GEMMs a layer) or block (a layer's real GEMMs, with its experts)
     #[arg(long, default_value = "projection")]
     workload: Workload,
     /// Tokens in each step
     #[arg(long, value_name = "N", default_value_t = 32768)]
     tokens: usize,
-    /// Take each step's tokens from a request log's prompt-length column
-    #[arg(long, value_name = "LOG.csv", conflicts_with = "tokens")]
+    /// Take each step's tokens from a log's prompt lengths: CSV or JSON Lines, plain or gzipped
+    #[arg(long, value_name = "LOG", conflicts_with = "tokens")]
     requests: Option<PathBuf>,
     /// Layers to run [default: the model's]
     #[arg(long, value_name = "N")]
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<()> {
         // Only rank 0 writes, and other nodes need not have its folders.
         let meter = (rank.index() == 0).then(Meter::new);
         if meter.is_some() {
-            args.prepare_paths()?;
+            args.prepare_paths(&comparison.model)?;
         }
         let show = |progress| meter.iter().for_each(|meter| meter.show(progress));
         anyhow::Ok(comparison.run(rank, &show)?)
@@ -104,20 +104,21 @@ impl Args {
         let mut model = Model::load(self.model.as_deref().unwrap_or(default_model))?;
         model.layers = self.layers.unwrap_or(model.layers);
         let steps = self.steps.map(|steps| steps as usize);
-        let tokens = match &self.requests {
-            None => vec![self.tokens; steps.unwrap_or(1)],
+        let (tokens, warnings) = match &self.requests {
+            None => (vec![self.tokens; steps.unwrap_or(1)], Vec::new()),
             Some(log) => {
-                let mut lengths = read_requests(log)?;
+                let Requests { lengths, warnings, .. } =
+                    Requests::read(log, steps.unwrap_or(DEFAULT_REQUESTS))?;
                 if let Some(steps) = steps.filter(|steps| *steps > lengths.len()) {
                     let (log, held) = (log.display(), lengths.len());
                     let cause = format!("--steps is {steps}, but {log} holds only {held} requests");
                     return Err(ebbtide_tp::Error::Input(cause).into());
                 }
-                lengths.truncate(steps.unwrap_or(DEFAULT_REQUESTS));
-                lengths
+                (lengths, warnings)
             }
         };
         let mut comparison = Comparison::new(model, tokens);
+        comparison.warnings = warnings;
         comparison.workload = self.workload;
         comparison.precision = self.dtype;
         comparison.modes.clone_from(&self.modes);
@@ -134,13 +135,13 @@ impl Args {
         self.snapshot.as_ref().map(|folder| folder.join(format!("{mode}.pickle")))
     }
 
-    fn prepare_paths(&self) -> Result<()> {
+    fn prepare_paths(&self, model: &Model) -> Result<()> {
         if let Some(folder) = &self.snapshot {
             std::fs::create_dir_all(folder).with_context(|| BadPath(folder.clone()))?;
         }
         let modes = if self.modes.is_empty() { Mode::ALL } else { &self.modes };
         let snapshots = modes.iter().filter_map(|mode| self.snapshot_path(mode.name()));
-        let inputs: Vec<_> = self.requests.as_deref().into_iter().collect();
+        let inputs: Vec<_> = self.requests.as_deref().into_iter().chain(model.file()).collect();
         output::check(self.files().map(PathBuf::from).chain(snapshots), &inputs)
     }
 

@@ -5,7 +5,7 @@ use ebbtide::Buffer;
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::shape::Shard;
-use crate::values::{Float, INPUT_PERIOD};
+use crate::values::Float;
 
 /// Counts wrong elements, and sums a hash of every element's place and bits.
 ///
@@ -16,22 +16,25 @@ pub(crate) struct Check<'a, T> {
     tally: Buffer<u64>,
     elements: u64,
     hidden: usize,
+    period: usize,
     tolerance: f32,
 }
 
 impl<'a, T: Float> Check<'a, T> {
-    /// `expected` holds [`INPUT_PERIOD`] rows.
+    /// `expected` holds one period of rows.
     pub fn new(kernels: &'a Kernels<T>, shard: Shard<'_>, expected: &[f32]) -> Result<Self> {
-        assert_eq!(expected.len(), INPUT_PERIOD * shard.model.hidden);
+        assert_eq!(expected.len(), shard.period() * shard.model.hidden);
         let _tag = ebbtide::tag("reference");
-        // Rounding errors add up like a random walk, over sublayers and over ranks.
-        let roundings = shard.sublayer_count() + shard.world + 4;
+        // Rounding errors add up like a random walk, over sublayers, ranks and experts.
+        let experts = shard.experts().map_or(0, |experts| experts.per_token);
+        let roundings = shard.sublayer_count() + shard.world + experts + 4;
         Ok(Self {
             kernels,
             expected: kernels.stream.upload(expected)?,
             tally: kernels.stream.upload(&[0, 0])?,
             elements: 0,
             hidden: shard.model.hidden,
+            period: shard.period(),
             tolerance: 4.0 * T::ROUNDING * (roundings as f32).sqrt(),
         })
     }
@@ -48,6 +51,7 @@ impl<'a, T: Float> Check<'a, T> {
             expected: expected.address(),
             tally: tally.address(),
             rows,
+            period: self.period,
             tolerance: self.tolerance,
         };
         // SAFETY: the sizes were checked here and in `new`, and the guards are held.

@@ -10,7 +10,7 @@ use crate::error::choose;
 use crate::measure::Bench;
 use crate::shape::Shard;
 use crate::values::Float;
-use crate::{Error, Mode, ModeReport, Model, Report, Result, Workload};
+use crate::{Error, Mode, Model, Report, Result, Workload};
 
 const MAX_TOKENS: usize = 1 << 30;
 const MAX_BUFFER_BYTES: usize = 1 << 40;
@@ -83,6 +83,8 @@ pub struct Comparison {
     pub graph: bool,
     /// Whether rank 0 records its allocator's history, for [`ModeReport::snapshot`].
     pub snapshots: bool,
+    /// Warnings about the inputs, such as a log's, to go in the report beside the model's.
+    pub warnings: Vec<String>,
 }
 
 impl Comparison {
@@ -100,12 +102,14 @@ impl Comparison {
             modes: Vec::new(),
             graph: false,
             snapshots: false,
+            warnings: Vec::new(),
         }
     }
 
     /// Says why the comparison cannot run on these ranks, without starting them.
     pub fn check(&self, backend: BackendKind, world: usize) -> Result<()> {
-        self.shard(0, world.max(1)).check()?;
+        let shard = self.shard(0, world.max(1));
+        shard.check()?;
         let steps = self.tokens.len();
         if !(1..=Self::MAX_STEPS).contains(&steps) {
             let most = Self::MAX_STEPS;
@@ -113,7 +117,8 @@ impl Comparison {
                 "the steps must number from 1 to {most}, not {steps}"
             )));
         }
-        let most = MAX_TOKENS.min(MAX_BUFFER_BYTES / self.row_bytes());
+        let copies = shard.experts().map_or(1, |experts| experts.per_token);
+        let most = (MAX_TOKENS / copies).min(MAX_BUFFER_BYTES / self.row_bytes());
         if let Some(tokens) = self.tokens.iter().find(|tokens| !(1..=most).contains(tokens)) {
             return Err(Error::Input(format!(
                 "a step must have from 1 to {most} tokens, not {tokens}"
@@ -127,18 +132,28 @@ impl Comparison {
 
     /// Runs every mode. All the ranks must call it, and each gets the worst rank's figures.
     pub fn run(&self, rank: &Rank, progress: &dyn Fn(Progress)) -> Result<Report> {
+        self.run_reporting(rank, progress, &|_| {})
+    }
+
+    /// As [`Self::run`]. `so_far` sees the report after each mode, so that a run that fails or is
+    /// interrupted need not lose those that have finished.
+    pub fn run_reporting(
+        &self,
+        rank: &Rank,
+        progress: &dyn Fn(Progress),
+        so_far: &dyn Fn(&Report),
+    ) -> Result<Report> {
         let backend = rank.runtime().device().backend;
         self.check(backend, rank.world())?;
         let mut modes = self.modes.clone();
         if modes.is_empty() {
             modes.extend(Mode::ALL.iter().filter(|mode| self.obstacle(**mode, backend).is_none()));
         }
-        let modes = match self.precision {
-            Precision::Bf16 => self.run_modes::<bf16>(rank, &modes, progress),
-            Precision::F16 => self.run_modes::<f16>(rank, &modes, progress),
-            Precision::F32 => self.run_modes::<f32>(rank, &modes, progress),
-        }?;
-        Ok(Report::new(self, rank, modes))
+        match self.precision {
+            Precision::Bf16 => self.run_modes::<bf16>(rank, &modes, progress, so_far),
+            Precision::F16 => self.run_modes::<f16>(rank, &modes, progress, so_far),
+            Precision::F32 => self.run_modes::<f32>(rank, &modes, progress, so_far),
+        }
     }
 
     fn run_modes<T: Float>(
@@ -146,17 +161,37 @@ impl Comparison {
         rank: &Rank,
         modes: &[Mode],
         progress: &dyn Fn(Progress),
-    ) -> Result<Vec<ModeReport>> {
+        so_far: &dyn Fn(&Report),
+    ) -> Result<Report> {
         let bench = Bench::<T>::new(self, rank)?;
+        let mut report = Report::new(self, rank);
         let (steps, total) = (self.tokens.len(), self.tokens.len() * modes.len());
-        let run = |(index, &mode): (usize, &Mode)| {
+        for (index, &mode) in modes.iter().enumerate() {
             let starting =
                 |step| progress(Progress { mode, step, finished: index * steps + step, total });
             let mine = bench.measure(mode, &starting)?;
             let all = rank.gather(&mine)?;
-            Ok(mine.worst_of(&all))
-        };
-        modes.iter().enumerate().map(run).collect()
+            report.modes.push(mine.worst_of(&all));
+            so_far(&report);
+        }
+        Ok(report)
+    }
+
+    /// Where the run differs from what its inputs describe.
+    pub(crate) fn all_warnings(&self) -> Vec<String> {
+        let Self { model, precision, workload, .. } = self;
+        let experts = model.source.experts_key.as_ref().filter(|_| *workload != Workload::Block);
+        let experts = experts.map(|key| {
+            format!("{key} is not modelled: only the block workload runs a mixture of experts")
+        });
+        let element = model.source.element.as_ref();
+        let element =
+            element.filter(|(_, size)| *size != precision.dtype().size()).map(|(key, size)| {
+                format!("{key} gives {}-bit weights, but the run is in {precision}", 8 * size)
+            });
+        let about_model = experts.iter().chain(&element).chain(&model.source.warnings);
+        let about_model = about_model.map(|warning| format!("{}: {warning}", model.name));
+        about_model.chain(self.warnings.iter().cloned()).collect()
     }
 
     fn obstacle(&self, mode: Mode, backend: BackendKind) -> Option<&'static str> {

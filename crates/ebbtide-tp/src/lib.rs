@@ -16,23 +16,26 @@
 //! ```
 
 pub mod all_reduce;
+mod branch;
 mod check;
 mod comparison;
 mod error;
 mod input;
 mod kernels;
+mod limits;
 mod measure;
 mod modes;
 mod network;
 mod reference;
 mod report;
+mod routing;
 mod shape;
 mod table;
 mod values;
 
 pub use comparison::{Comparison, Precision, Progress};
 pub use error::{Error, Result};
-pub use input::{Model, read_requests};
+pub use input::{Experts, Model, Requests, read_requests};
 pub use modes::Mode;
 pub use report::{ModeReport, Report};
 pub use shape::Workload;

@@ -12,7 +12,7 @@ use crate::kernels::Kernels;
 use crate::modes::Strategy;
 use crate::network::{Network, Piece};
 use crate::shape::Shard;
-use crate::values::{Float, INPUT_PERIOD};
+use crate::values::Float;
 use crate::{Comparison, Mode, ModeReport, Result, reference};
 
 const HISTORY_EVENTS: usize = 1 << 18;
@@ -79,7 +79,7 @@ impl<'a, T: Float> Bench<'a, T> {
             let began = Instant::now();
             match graphs.get(&tokens) {
                 Some(graph) => graph.launch(network.stream)?,
-                None => run.pass(&mut network, self.shard.sublayer_count(), tokens)?,
+                None => run.pass(&mut network, 0..self.shard.sublayer_count(), tokens)?,
             }
             if mode == Mode::Detached
                 && step + 1 == self.comparison.tokens.len()
@@ -117,7 +117,7 @@ impl<'a, T: Float> Bench<'a, T> {
 
     fn expected(&self, mode: Mode) -> Vec<f32> {
         if !self.kernels.computes() {
-            vec![0.0; INPUT_PERIOD * self.shard.model.hidden]
+            vec![0.0; self.shard.period() * self.shard.model.hidden]
         } else if mode == Mode::Detached && self.shard.world > 1 {
             reference::output(self.shard)
         } else {
@@ -131,15 +131,19 @@ impl<'a, T: Float> Bench<'a, T> {
         Ok(())
     }
 
-    /// One layer at each shape makes the GEMM plans and NCCL's connections, which a timed step
-    /// should not pay for and a capture cannot. The host backend has neither.
+    /// Each kind of layer at each shape makes the GEMM plans and NCCL's connections, which a timed
+    /// step should not pay for and a capture cannot. The host backend has neither.
     fn warm_up(&self, mode: Mode, network: &mut Network<'_, T>) -> Result<()> {
         if self.runtime.device().backend == BackendKind::Host {
             return Ok(());
         }
         network.load_input(self.comparison.most_tokens())?;
         for &tokens in &self.shapes {
-            Run::start(self, mode, network)?.pass(network, 2, tokens)?;
+            Run::start(self, mode, network)?.pass(
+                network,
+                self.shard.each_kind_of_sublayer(),
+                tokens,
+            )?;
             self.runtime.synchronize()?;
         }
         Ok(())
@@ -156,8 +160,8 @@ impl<'a, T: Float> Bench<'a, T> {
         }
         let (pool, stream) = (self.runtime.graph_pool(), network.stream);
         let capture = |&tokens: &usize| {
-            let (graph, ()) =
-                stream.capture(&pool, || run.pass(network, self.shard.sublayer_count(), tokens))?;
+            let (graph, ()) = stream
+                .capture(&pool, || run.pass(network, 0..self.shard.sublayer_count(), tokens))?;
             Ok((tokens, graph))
         };
         self.shapes.iter().map(capture).collect()
@@ -190,10 +194,10 @@ impl<'a, T: Float> Run<'a, T> {
     fn pass(
         &mut self,
         network: &mut Network<'_, T>,
-        sublayers: usize,
+        sublayers: impl Iterator<Item = usize>,
         tokens: usize,
     ) -> Result<()> {
-        for sublayer in 0..sublayers {
+        for sublayer in sublayers {
             if let Some(strategy) = &mut self.strategy {
                 match strategy.sublayer(network, Piece { sublayer, rows: 0..tokens }) {
                     Ok(()) => continue,

@@ -5,15 +5,13 @@ use std::ops::Range;
 use ebbtide::{Buffer, Stream};
 
 use crate::Result;
-use crate::kernels::{Gemm, Kernel, Kernels};
-use crate::shape::{Feed, Shard};
+use crate::branch::{BranchWeights, Operands, stack};
+use crate::kernels::{Kernel, Kernels, bytes};
+use crate::shape::Shard;
 use crate::values::{Float, Matrix};
 
 struct Weights<T: Float> {
-    feed: Feed,
-    /// `None` if the sublayer has no column-parallel GEMM.
-    column_parallel: Option<Buffer<T>>,
-    row_parallel: Buffer<T>,
+    branches: Vec<BranchWeights<T>>,
     gain: Buffer<T>,
 }
 
@@ -40,21 +38,11 @@ impl<'a, T: Float> Network<'a, T> {
     /// Has room for `tokens`, rounded up so that the ranks divide them.
     pub fn new(kernels: &'a Kernels<T>, shard: Shard<'a>, tokens: usize) -> Result<Self> {
         let stream = &kernels.stream;
-        let stack = |matrices: &[Matrix]| -> Result<Buffer<T>> {
-            let _tag = ebbtide::tag("weights");
-            let mut buffer = stream.alloc(matrices.iter().map(Matrix::len).sum())?;
-            fill(kernels, &mut buffer, matrices)?;
-            Ok(buffer)
-        };
         let weights = (0..shard.sublayer_count()).map(|index| {
             let sublayer = shard.sublayer(index);
-            let widens = sublayer.feed != Feed::Input;
-            Ok(Weights {
-                feed: sublayer.feed,
-                column_parallel: widens.then(|| stack(&sublayer.column_parallel)).transpose()?,
-                row_parallel: stack(&[sublayer.row_parallel])?,
-                gain: stack(&[sublayer.gain])?,
-            })
+            let branches = sublayer.branches.iter().map(|it| BranchWeights::new(kernels, it));
+            let branches = branches.collect::<Result<_>>()?;
+            Ok(Weights { branches, gain: stack(kernels, &[sublayer.gain])? })
         });
         let weights = weights.collect::<Result<_>>()?;
         let _tag = ebbtide::tag("resident activations");
@@ -67,10 +55,10 @@ impl<'a, T: Float> Network<'a, T> {
 
     /// Puts the input in place for a pass.
     pub fn load_input(&mut self, tokens: usize) -> Result<()> {
-        let input =
-            Matrix::input(tokens.next_multiple_of(self.shard.world), self.shard.model.hidden);
-        fill(self.kernels, &mut self.residual, &[input])?;
-        fill(self.kernels, &mut self.normed, &[input])
+        let rows = tokens.next_multiple_of(self.shard.world);
+        let input = Matrix::input(rows, self.shard.model.hidden, self.shard.period());
+        self.kernels.fill(&mut self.residual, &[input])?;
+        self.kernels.fill(&mut self.normed, &[input])
     }
 
     /// The elements in `rows` tokens.
@@ -100,40 +88,17 @@ impl<'a, T: Float> Network<'a, T> {
     /// # Safety
     /// `out` must have room for the piece, and be writable in the stream's order.
     pub unsafe fn partial_sum_at(&mut self, piece: &Piece, out: u64) -> Result<()> {
-        let (stream, kernels, weights) = (self.stream, self.kernels, &self.weights[piece.sublayer]);
-        let (hidden, rows) = (self.shard.model.hidden, piece.rows.len());
-        let inner = weights.row_parallel.len() / hidden;
-        let normed = self.normed.read_on(stream)?;
-        let input = normed.address() + bytes::<T>(piece.rows.start * hidden);
-        let workspace = self.workspace.write_on(stream)?;
-        let linear = |input, input_stride, weight: &Buffer<T>, inner, out| -> Result<()> {
-            let (columns, workspace) = (weight.len() / inner, workspace.address());
-            let guard = weight.read_on(stream)?;
-            let weight = guard.address();
-            let gemm = Gemm { input, input_stride, weight, out, workspace, rows, inner, columns };
-            // SAFETY: each call below holds guards for operands of these sizes.
-            unsafe { kernels.launch(Kernel::Gemm(gemm)) }
-        };
-        let Some(column_parallel) = &weights.column_parallel else {
-            let own_columns = input + bytes::<T>(self.shard.part_of(hidden).start);
-            return linear(own_columns, hidden, &weights.row_parallel, inner, out);
-        };
-
-        let _tag = ebbtide::tag("activations");
-        let width = column_parallel.len() / hidden;
-        let mut wide = stream.alloc::<T>(rows * width)?;
-        let wide = wide.write_on(stream)?;
-        linear(input, hidden, column_parallel, hidden, wide.address())?;
-        if weights.feed == Feed::Queries {
-            return linear(wide.address(), width, &weights.row_parallel, inner, out);
+        assert!(self.elements(piece.rows.end) <= self.normed.len());
+        let offset = bytes::<T>(self.elements(piece.rows.start));
+        let normed = self.normed.read_on(self.stream)?;
+        let workspace = self.workspace.write_on(self.stream)?;
+        let (input, workspace) = (normed.address() + offset, workspace.address());
+        for (index, branch) in self.weights[piece.sublayer].branches.iter().enumerate() {
+            let on = Operands { rows: piece.rows.clone(), input, out, adds: index > 0, workspace };
+            // SAFETY: the caller vouches for `out`, and the other two guards are held.
+            unsafe { branch.run(self.kernels, self.shard, &on) }?;
         }
-        let mut gated = stream.alloc::<T>(rows * inner)?;
-        let gated = gated.write_on(stream)?;
-        let swiglu =
-            Kernel::SwiGlu { input: wide.address(), out: gated.address(), rows, width: inner };
-        // SAFETY: the weight stacks two halves of `inner` rows, and both guards are held.
-        unsafe { kernels.launch(swiglu) }?;
-        linear(gated.address(), inner, &weights.row_parallel, inner, out)
+        Ok(())
     }
 
     /// Adds the piece's result to the residual, and norms that for the next sublayer.
@@ -172,21 +137,4 @@ impl<'a, T: Float> Network<'a, T> {
         // SAFETY: the rows are within the resident buffers, whose guards are held.
         unsafe { self.kernels.launch(kernel) }
     }
-}
-
-/// Writes the matrices one after another.
-fn fill<T: Float>(kernels: &Kernels<T>, buffer: &mut Buffer<T>, matrices: &[Matrix]) -> Result<()> {
-    assert!(matrices.iter().map(Matrix::len).sum::<usize>() <= buffer.len());
-    let guard = buffer.write_on(&kernels.stream)?;
-    let mut out = guard.address();
-    for &matrix in matrices {
-        // SAFETY: they fit, as checked above, and the guard is held.
-        unsafe { kernels.launch(Kernel::Fill { out, matrix }) }?;
-        out += bytes::<T>(matrix.len());
-    }
-    Ok(())
-}
-
-fn bytes<T>(elements: usize) -> u64 {
-    (elements * size_of::<T>()) as u64
 }

@@ -40,6 +40,8 @@ pub struct Report {
     pub buffer_bytes: u64,
     /// The all-reduces in one step, before any mode divides them up.
     pub collectives: usize,
+    /// Where the run differs from what its inputs describe.
+    pub warnings: Vec<String>,
     /// Each mode's result.
     pub modes: Vec<ModeReport>,
 }
@@ -76,7 +78,7 @@ pub struct ModeReport {
 }
 
 impl Report {
-    pub(crate) fn new(comparison: &Comparison, rank: &Rank, modes: Vec<ModeReport>) -> Self {
+    pub(crate) fn new(comparison: &Comparison, rank: &Rank) -> Self {
         Self {
             format: "ebbtide-compare",
             version: 1,
@@ -93,7 +95,8 @@ impl Report {
             graph: comparison.graph,
             buffer_bytes: (comparison.most_tokens() * comparison.row_bytes()) as u64,
             collectives: comparison.shard(0, 1).sublayer_count(),
-            modes,
+            warnings: comparison.all_warnings(),
+            modes: Vec::new(),
         }
     }
 

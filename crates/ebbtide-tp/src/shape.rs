@@ -5,8 +5,12 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use crate::error::choose;
-use crate::values::Matrix;
-use crate::{Error, Model, Result};
+use crate::routing::Routing;
+use crate::values::{INPUT_PERIOD, Matrix};
+use crate::{Error, Experts, Model, Result};
+
+/// Above the seeds of every sublayer's other weights.
+const ROUTED_SEEDS: u32 = 1 << 20;
 
 /// What a layer computes. Each has two all-reduces, each followed by a residual add and RMSNorm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +18,7 @@ use crate::{Error, Model, Result};
 pub enum Workload {
     /// Two square row-parallel GEMMs. Only the all-reduce buffer is allocated during a pass.
     Projection,
-    /// A layer's four GEMMs and SwiGLU. Attention itself is left out: queries pass through.
+    /// A layer's real GEMMs, experts included. Attention itself is left out: queries pass through.
     Block,
 }
 
@@ -46,19 +50,31 @@ impl fmt::Display for Workload {
 pub(crate) enum Feed {
     /// The rank's own columns of the normed input.
     Input,
-    /// The queries: the first columns of a column-parallel GEMM's result.
-    Queries,
+    /// The first columns of a column-parallel GEMM's result: the queries, or all of an MLP with no
+    /// gate, whose activation would work in place.
+    FirstColumns,
     /// SwiGLU of the two halves of a column-parallel GEMM's result.
     SwiGlu,
 }
 
-/// One rank's weights for half a layer. Each is `[outputs, inputs]`, as in PyTorch's `Linear`.
+/// One rank's weights for half a layer. Its result is the sum of its branches'.
 pub(crate) struct Sublayer {
+    pub branches: Vec<Branch>,
+    pub gain: Matrix,
+}
+
+/// Attention, an MLP, or a layer's routed experts. The first two count as a single expert.
+pub(crate) struct Branch {
     pub feed: Feed,
+    pub routing: Routing,
+    pub experts: Vec<Expert>,
+}
+
+/// Each weight is `[outputs, inputs]`, as in PyTorch's `Linear`.
+pub(crate) struct Expert {
     /// Stacked, these make the column-parallel weight.
     pub column_parallel: Vec<Matrix>,
     pub row_parallel: Matrix,
-    pub gain: Matrix,
 }
 
 /// One rank's share of a workload.
@@ -70,76 +86,96 @@ pub(crate) struct Shard<'a> {
     pub world: usize,
 }
 
-impl Shard<'_> {
+impl<'a> Shard<'a> {
     pub fn unsharded(self) -> Self {
         Self { rank: 0, world: 1, ..self }
     }
 
-    pub fn check(&self) -> Result<()> {
-        let Self { model, world, .. } = *self;
-        let queries = model.heads.saturating_mul(model.head_width);
-        for (what, value, most) in [
-            ("the number of layers", model.layers, 1 << 12),
-            ("the hidden size", model.hidden, 1 << 16),
-            ("the intermediate size", model.intermediate, 1 << 20),
-            ("the width of all attention heads", queries, 1 << 20),
-            ("the number of key-value heads", model.kv_heads, model.heads),
-        ] {
-            if !(1..=most).contains(&value) {
-                return Err(Error::Input(format!("{what} must be from 1 to {most}, not {value}")));
-            }
-        }
-        let mut divided = match self.workload {
-            Workload::Projection => vec![("hidden size", model.hidden)],
-            Workload::Block => {
-                vec![("attention heads", model.heads), ("intermediate size", model.intermediate)]
-            }
-        };
-        // With more ranks than key-value heads, several ranks hold a copy of each.
-        if self.workload == Workload::Block && !world.is_multiple_of(model.kv_heads) {
-            divided.push(("key-value heads", model.kv_heads));
-        }
-        match divided.into_iter().find(|(_, value)| !value.is_multiple_of(world)) {
-            Some((what, value)) => Err(Error::Input(format!(
-                "{world} ranks do not divide the {what} of {} ({value})",
-                model.name
-            ))),
-            None => Ok(()),
-        }
+    /// The model's experts, if the workload runs them.
+    pub fn experts(&self) -> Option<&'a Experts> {
+        self.model.experts.as_ref().filter(|_| self.workload == Workload::Block)
+    }
+
+    fn experts_in(&self, layer: usize) -> Option<&'a Experts> {
+        self.experts().filter(|experts| !experts.dense_layers.contains(&layer))
+    }
+
+    /// The input's rows repeat with this period, and so do the output's.
+    pub fn period(&self) -> usize {
+        self.experts().map_or(INPUT_PERIOD, |experts| Routing::among(experts).period)
     }
 
     pub fn sublayer_count(&self) -> usize {
         2 * self.model.layers
     }
 
+    /// Sublayers that between them have every shape of GEMM.
+    pub fn each_kind_of_sublayer(&self) -> impl Iterator<Item = usize> {
+        let is_routed = |layer| self.experts_in(layer).is_some();
+        let other = (1..self.model.layers).find(|layer| is_routed(*layer) != is_routed(0));
+        (0..2).chain(other.map(|layer| 2 * layer + 1))
+    }
+
     pub fn sublayer(&self, index: usize) -> Sublayer {
-        let Model { hidden, intermediate, heads, kv_heads, head_width, .. } = *self.model;
-        let seed = |part: u32| 8 * (index as u32 + 1) + part;
-        let widen =
-            |part, rows| Matrix::new(seed(part), rows, 0..hidden, (hidden as f32).powf(-0.5));
-        let (feed, inner, column_parallel) = match self.workload {
-            Workload::Projection => (Feed::Input, hidden, Vec::new()),
-            Workload::Block if index.is_multiple_of(2) => {
-                let first = self.rank * kv_heads / self.world * head_width;
-                let keys = first..first + kv_heads.div_ceil(self.world) * head_width;
-                let queries = widen(0, self.part_of(heads * head_width));
-                let stacked = vec![queries, widen(1, keys.clone()), widen(2, keys)];
-                (Feed::Queries, heads * head_width, stacked)
-            }
-            Workload::Block => {
-                let halves = [0, 1].map(|part| widen(part, self.part_of(intermediate)));
-                (Feed::SwiGlu, intermediate, halves.to_vec())
+        let Model { hidden, intermediate, .. } = *self.model;
+        let seed = 8 * (index as u32 + 1);
+        let branches = match (self.workload, self.experts_in(index / 2)) {
+            (Workload::Projection, _) => vec![self.single(seed, Feed::Input, hidden, Vec::new())],
+            _ if index.is_multiple_of(2) => vec![self.attention(seed)],
+            (_, None) => vec![self.mlp(seed, Routing::DENSE, intermediate)],
+            (_, Some(experts)) => {
+                let routed =
+                    self.mlp(seed + ROUTED_SEEDS, Routing::among(experts), experts.intermediate);
+                let width = experts.shared_intermediate;
+                let shared = (width > 0).then(|| self.mlp(seed, Routing::DENSE, width));
+                shared.into_iter().chain([routed]).collect()
             }
         };
+        Sublayer { branches, gain: Matrix::gain(seed + 4, hidden) }
+    }
+
+    fn attention(&self, seed: u32) -> Branch {
+        let Model { heads, kv_heads, head_width, .. } = *self.model;
+        let first = self.rank * kv_heads / self.world * head_width;
+        let keys = first..first + kv_heads.div_ceil(self.world) * head_width;
+        let parts = [self.part_of(heads * head_width), keys.clone(), keys];
+        let stacked = (seed..).zip(parts).map(|(seed, rows)| self.widening(seed, rows)).collect();
+        self.single(seed, Feed::FirstColumns, heads * head_width, stacked)
+    }
+
+    fn single(&self, seed: u32, feed: Feed, inner: usize, column_parallel: Vec<Matrix>) -> Branch {
+        let row_parallel = self.narrowing(seed + 3, self.part_of(inner), inner);
+        let experts = vec![Expert { column_parallel, row_parallel }];
+        Branch { feed, routing: Routing::DENSE, experts }
+    }
+
+    /// Each rank holds its part of every expert.
+    fn mlp(&self, seed: u32, routing: Routing, width: usize) -> Branch {
+        let (feed, stacked) =
+            if self.model.gated { (Feed::SwiGlu, 2) } else { (Feed::FirstColumns, 1) };
+        let expert = |expert: usize| {
+            let own = self.part_of(width);
+            let own = expert * width + own.start..expert * width + own.end;
+            let widening = |part| self.widening(seed + part, own.clone());
+            Expert {
+                column_parallel: (0..stacked).map(widening).collect(),
+                row_parallel: self.narrowing(seed + 3, own, width * routing.per_token),
+            }
+        };
+        Branch { feed, routing, experts: (0..routing.experts).map(expert).collect() }
+    }
+
+    fn widening(&self, seed: u32, rows: Range<usize>) -> Matrix {
+        let hidden = self.model.hidden;
+        Matrix::new(seed, rows, 0..hidden, (hidden as f32).powf(-0.5))
+    }
+
+    /// `terms` go into each output, over all the ranks.
+    fn narrowing(&self, seed: u32, columns: Range<usize>, terms: usize) -> Matrix {
         // All sublayers together add about as much as the input holds, so that rounding errors
         // add up without multiplying.
-        let rms = ((inner * self.sublayer_count()) as f32).powf(-0.5);
-        Sublayer {
-            feed,
-            column_parallel,
-            row_parallel: Matrix::new(seed(3), 0..hidden, self.part_of(inner), rms),
-            gain: Matrix::gain(seed(4), hidden),
-        }
+        let rms = ((terms * self.sublayer_count()) as f32).powf(-0.5);
+        Matrix::new(seed, 0..self.model.hidden, columns, rms)
     }
 
     /// This rank's part of `whole`, which the ranks divide.

@@ -5,7 +5,7 @@ use std::fmt;
 use ebbtide_trace::report::{ComparedMode, Comparison as Page};
 use ebbtide_trace::{Bytes, Count, Recording};
 
-use crate::{Mode, ModeReport, Report};
+use crate::{Mode, ModeReport, Report, Workload};
 
 const BAR_CELLS: u64 = 24;
 
@@ -41,7 +41,7 @@ impl Report {
         let mut page = Page::default();
         page.title = self.title();
         page.facts = self.facts();
-        page.notes = self.notes().collect();
+        page.notes = self.warnings.iter().cloned().chain(self.notes()).collect();
         page.buffer_bytes = self.buffer_bytes;
         page.modes = self.modes.iter().map(compared).collect();
         page
@@ -60,10 +60,17 @@ impl Report {
         let replayed = if self.graph { ", replayed from graphs" } else { "" };
         let (steps, buffer) = (self.tokens.len(), Bytes(self.buffer_bytes));
         let resident = self.modes.iter().map(|mode| mode.resident_bytes).max().unwrap_or(0);
+        let experts = model.experts.as_ref().filter(|_| *workload == Workload::Block.to_string());
+        let experts = experts.map_or(String::new(), |experts| {
+            format!(", {} of {} experts for each token", experts.per_token, experts.count)
+        });
         let facts = [
             (
                 "workload",
-                format!("{workload}, {dtype}, hidden {}, layers {}", model.hidden, model.layers),
+                format!(
+                    "{workload}, {dtype}, hidden {}, layers {}{experts}",
+                    model.hidden, model.layers
+                ),
             ),
             (
                 "steps",
@@ -143,6 +150,7 @@ impl fmt::Display for Report {
         for (label, value) in self.facts() {
             writeln!(f, "  {label:<9} {value}")?;
         }
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
         let (ours, baselines): (Vec<_>, Vec<_>) =
             self.modes.iter().partition(|mode| !mode.baseline);
         for (heading, modes) in [("ebbtide", &ours), ("baselines", &baselines)] {

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use ebbtide::{Element, bf16, f16};
 
-/// Input rows repeat with this period. Rows never mix, so a reference for this many checks every
-/// element of the output. It is odd, so that a misplaced chunk does not line up.
+/// Input rows repeat with this period, or a longer one if routing needs it. Rows never mix, so a
+/// reference for one period checks every element of the output. It is odd, so that a misplaced
+/// chunk does not line up.
 pub(crate) const INPUT_PERIOD: usize = 7;
 
 /// A type that the workloads compute in.
@@ -71,8 +72,8 @@ impl Matrix {
         }
     }
 
-    pub fn input(tokens: usize, hidden: usize) -> Self {
-        Self { row_period: INPUT_PERIOD as u32, ..Self::new(1, 0..tokens, 0..hidden, 1.0) }
+    pub fn input(tokens: usize, hidden: usize, period: usize) -> Self {
+        Self { row_period: period as u32, ..Self::new(1, 0..tokens, 0..hidden, 1.0) }
     }
 
     /// RMSNorm's weights, near one.

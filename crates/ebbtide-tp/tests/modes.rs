@@ -27,6 +27,16 @@ fn tiny(workload: Workload) -> Comparison {
     comparison
 }
 
+/// A dense layer, then two with a shared expert and 19 routed ones, of which a token takes two.
+fn tiny_mixture() -> Comparison {
+    let mut comparison = tiny(Workload::Block);
+    let mut experts = Model::preset("deepseek-v3").unwrap().experts.unwrap();
+    (experts.count, experts.per_token, experts.dense_layers) = (19, 2, vec![0]);
+    (experts.intermediate, experts.shared_intermediate) = (12, 20);
+    (comparison.model.experts, comparison.model.layers) = (Some(experts), 3);
+    comparison
+}
+
 fn llama_8b() -> Comparison {
     Comparison::new(Model::preset("llama-3.1-8b").unwrap(), vec![32768])
 }
@@ -54,8 +64,47 @@ fn every_mode_matches_the_unsharded_reference() {
     }
 }
 
+fn experts_match_the_unsharded_reference_on(backend: BackendKind, ranks: [usize; 3]) {
+    let variants =
+        [(Precision::F32, true, 20), (Precision::Bf16, true, 0), (Precision::F16, false, 20)];
+    for ((precision, gated, shared), ranks) in variants.into_iter().zip(ranks) {
+        let mut comparison = tiny_mixture();
+        (comparison.precision, comparison.model.gated) = (precision, gated);
+        comparison.model.experts.as_mut().unwrap().shared_intermediate = shared;
+        let report = run(job(backend, ranks), &comparison);
+        assert!(report.modes.len() >= 9);
+        assert!(report.modes.iter().all(|mode| mode.wrong == Some(0)), "{report}");
+    }
+}
+
+#[test]
+fn experts_match_the_unsharded_reference() {
+    experts_match_the_unsharded_reference_on(BackendKind::Host, [4, 2, 1]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_match_the_unsharded_reference_on_a_gpu() {
+    experts_match_the_unsharded_reference_on(BackendKind::Cuda, [1; 3]);
+}
+
+#[test]
+fn each_rank_holds_its_part_of_every_expert() {
+    // Weights in a layer: attention, then the MLPs. DeepSeek's first three layers are dense.
+    let mixtral = 32 * (4096 * (2 * 4096 + 2 * 1024) + 8 * 3 * 4096 * 14336);
+    let deepseek = 4 * 4 * 7168 * 7168 + 3 * 3 * 7168 * 18432 + (256 + 1) * 3 * 7168 * 2048;
+    for (name, layers, weights) in [("mixtral-8x7b", 32, mixtral), ("deepseek-v3", 4, deepseek)] {
+        let mut comparison = Comparison::new(Model::preset(name).unwrap(), vec![8]);
+        (comparison.workload, comparison.modes) = (Workload::Block, vec![Mode::Inplace]);
+        comparison.model.layers = layers;
+        let resident = run(job(BackendKind::Sim, 8), &comparison).modes[0].resident_bytes;
+        // The rest is the GEMM workspace, and a few rows of activations.
+        assert_eq!((resident - 2 * weights / 8) / (2 * MIB), 16, "{name}");
+    }
+}
+
 fn graphs_give_the_same_bits_on(backend: BackendKind, ranks: usize) {
-    let mut comparison = tiny(Workload::Block);
+    let mut comparison = tiny_mixture();
     comparison.tokens = vec![8, 37, 8];
     let eager = run(job(backend, ranks), &comparison);
     comparison.graph = true;
@@ -120,6 +169,7 @@ fn no_mode_races_under_any_schedule() {
             builder.sim(sim)
         });
         let mut comparison = llama_8b();
+        comparison.model.experts = tiny_mixture().model.experts;
         (comparison.model.layers, comparison.workload) = (3, Workload::Block);
         (comparison.tokens, comparison.graph) = (vec![4097, 8, 20000], graph);
         run(job, &comparison);

@@ -2,6 +2,7 @@
 
 mod all_reduce;
 mod compare;
+mod inputs;
 mod launchers;
 #[cfg(feature = "mpi")]
 mod mpirun;

@@ -34,6 +34,7 @@ struct Shape {
     inner: usize,
     columns: usize,
     input_stride: usize,
+    out_stride: usize,
     /// Of the operands' addresses. A plan made for more would fault.
     alignment: u32,
 }
@@ -67,13 +68,14 @@ impl Blas {
     pub unsafe fn multiply(&self, call: Gemm) -> Result<()> {
         let stream = self.stream.cuda_stream()?;
         stream.context().bind_to_thread().during("binding the context")?;
-        let Gemm { rows, inner, columns, input_stride, .. } = call;
-        let row_bytes = ((input_stride | inner | columns) * self.dtype.size()) as u64;
+        let Gemm { rows, inner, columns, input_stride, out_stride, .. } = call;
+        let row_bytes = ((input_stride | out_stride | inner | columns) * self.dtype.size()) as u64;
         // No kernel needs rows to start on more than 16 bytes, so more there counts as full.
         let row_bytes = if row_bytes.is_multiple_of(16) { 0 } else { row_bytes };
         let alignment =
             1 << (call.input | call.weight | call.out | row_bytes | 256).trailing_zeros();
-        let shape = Shape { rows, inner, columns, input_stride, alignment };
+        let shape = Shape { rows, inner, columns, input_stride, out_stride, alignment };
+        let kept = f32::from(call.adds);
         let run = |plan: &Plan| {
             let [weight, input, out] = plan.layouts.each_ref().map(|layout| layout.0);
             // SAFETY: the plan is for these sizes, and the caller vouches for the operands.
@@ -82,7 +84,7 @@ impl Blas {
                     self.handle.0,
                     plan.description.0,
                     pointer(&1f32),
-                    pointer(&0f32),
+                    pointer(&kept),
                     call.weight as *const c_void,
                     weight,
                     call.input as *const c_void,
@@ -123,7 +125,7 @@ impl Blas {
         let layouts = [
             layout(shape.inner, shape.columns, shape.inner)?,
             layout(shape.inner, shape.rows, shape.input_stride)?,
-            layout(shape.columns, shape.rows, shape.columns)?,
+            layout(shape.columns, shape.rows, shape.out_stride)?,
         ];
         let sum_in = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let description = lt::create_matmul_desc(sum_in, cudaDataType::CUDA_R_32F)?;

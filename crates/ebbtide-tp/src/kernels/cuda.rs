@@ -11,7 +11,6 @@ use ebbtide::{DType, Stream};
 use super::blas::Blas;
 use super::{Kernel, nvrtc, pointer};
 use crate::error::During;
-use crate::values::INPUT_PERIOD;
 use crate::{Model, Result};
 
 const THREADS: u32 = 256;
@@ -112,12 +111,13 @@ impl Device {
                 let [term, residual, gain, out] = [&term, &residual, &gain, &out].map(pointer);
                 run(&self.add_norm, config, &[term, residual, gain, out, pointer(&self.epsilon)])
             }
-            Kernel::Verify { values, expected, tally, rows, tolerance } => {
+            Kernel::Verify { values, expected, tally, rows, period, tolerance } => {
+                let period = period as u32;
                 let [values, expected, tally] = [&values, &expected, &tally].map(pointer);
                 run(
                     &self.verify,
                     config(rows, THREADS),
-                    &[values, expected, tally, pointer(&tolerance)],
+                    &[values, expected, tally, pointer(&period), pointer(&tolerance)],
                 )
             }
         }
@@ -133,7 +133,6 @@ fn compile(dtype: DType, hidden: usize, architecture: i32) -> Result<(Ptx, u32)>
         format!("-DHIDDEN={hidden}"),
         format!("-DLANES={lanes}"),
         format!("-DNORM_THREADS={norm_threads}"),
-        format!("-DINPUT_PERIOD={INPUT_PERIOD}"),
     ];
     Ok((nvrtc::compile(include_str!("kernels.cu"), options, architecture)?, norm_threads as u32))
 }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{Gemm, Kernel};
-use crate::values::{Float, INPUT_PERIOD, mix};
+use crate::values::{Float, mix};
 
 const GEMM_BLOCK_ROWS: usize = 256;
 /// Keeps a task much longer than the cost of handing it out.
@@ -34,7 +34,7 @@ impl Device {
                     call,
                     slice(call.input, (call.rows - 1) * call.input_stride + call.inner),
                     slice(call.weight, call.columns * call.inner),
-                    slice_mut(call.out, call.rows * call.columns),
+                    slice_mut(call.out, (call.rows - 1) * call.out_stride + call.columns),
                 ),
                 Kernel::SwiGlu { input, out, rows, width } => {
                     swiglu::<T>(slice(input, 2 * rows * width), slice_mut(out, rows * width), width)
@@ -45,8 +45,8 @@ impl Device {
                     slice(gain, hidden),
                     slice_mut(out, rows * hidden),
                 ),
-                Kernel::Verify { values, expected, tally, rows, tolerance } => {
-                    let expected = slice(expected, INPUT_PERIOD * hidden);
+                Kernel::Verify { values, expected, tally, rows, period, tolerance } => {
+                    let expected = slice(expected, period * hidden);
                     let found = self.verify::<T>(slice(values, rows * hidden), expected, tolerance);
                     let tally = slice_mut::<u64>(tally, 2);
                     tally.iter_mut().zip(found).for_each(|(sum, n)| *sum = sum.wrapping_add(n));
@@ -78,7 +78,7 @@ impl Device {
 
     fn verify<T: Float>(self, values: &[T], expected: &[f32], tolerance: f32) -> [u64; 2] {
         let tally_row = |(row, values): (usize, &[T])| {
-            let expected = &expected[row % INPUT_PERIOD * self.hidden..];
+            let expected = &expected[row * self.hidden % expected.len()..];
             let (mut right, mut checksum) = (0, 0u64);
             for (column, (value, expected)) in values.iter().zip(expected).enumerate() {
                 let value = value.widen();
@@ -97,15 +97,21 @@ impl Device {
 fn gemm<T: Float>(call: Gemm, input: &[T], weight: &[T], out: &mut [T]) {
     let weight: Vec<f32> = weight.iter().map(|value| value.widen()).collect();
     let inputs = input.par_chunks(GEMM_BLOCK_ROWS * call.input_stride);
-    let blocks = out.par_chunks_mut(GEMM_BLOCK_ROWS * call.columns).zip(inputs);
+    let blocks = out.par_chunks_mut(GEMM_BLOCK_ROWS * call.out_stride).zip(inputs);
     blocks.for_each_init(<(Vec<f32>, Vec<f32>)>::default, |(wide, product), (out, input)| {
         wide.clear();
         for row in input.chunks(call.input_stride) {
             wide.extend(row[..call.inner].iter().map(|value| value.widen()));
         }
-        product.resize(out.len(), 0.0);
+        product.resize(wide.len() / call.inner * call.columns, 0.0);
         multiply(wide, &weight, call.inner, product);
-        out.iter_mut().zip(&*product).for_each(|(out, value)| *out = T::narrow(*value));
+        for (out, product) in out.chunks_mut(call.out_stride).zip(product.chunks(call.columns)) {
+            let row = out.iter_mut().zip(product);
+            match call.adds {
+                true => row.for_each(|(out, value)| *out = T::narrow(out.widen() + value)),
+                false => row.for_each(|(out, value)| *out = T::narrow(*value)),
+            }
+        }
     });
 }
 

@@ -3,7 +3,6 @@
 //   HIDDEN        the model's width
 //   LANES         elements in one load; divides HIDDEN
 //   NORM_THREADS  add_norm's block size; a multiple of 32
-//   INPUT_PERIOD  rows in the expected output
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -151,8 +150,8 @@ extern "C" __global__ void __launch_bounds__(NORM_THREADS)
 }
 
 extern "C" __global__ void verify(const Element* values, const float* expected, u64* tally,
-                                  float tolerance) {
-  expected += blockIdx.x % INPUT_PERIOD * HIDDEN;
+                                  u32 period, float tolerance) {
+  expected += blockIdx.x % period * HIDDEN;
   u64 right = 0, checksum = 0;
   for (u32 column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
     const u64 index = (u64)blockIdx.x * HIDDEN + column;

@@ -7,7 +7,7 @@ mod nvrtc;
 
 use std::marker::PhantomData;
 
-use ebbtide::{BackendKind, Stream};
+use ebbtide::{BackendKind, Buffer, Stream};
 pub(crate) use host::multiply;
 
 use crate::values::{Float, Matrix};
@@ -24,6 +24,10 @@ pub(crate) struct Gemm {
     pub input_stride: usize,
     pub weight: u64,
     pub out: u64,
+    /// Elements from one row of the output to the next.
+    pub out_stride: usize,
+    /// Whether the product is added to what `out` holds.
+    pub adds: bool,
     /// Holds [`Kernels::workspace_bytes`].
     pub workspace: u64,
     pub rows: usize,
@@ -54,13 +58,14 @@ pub(crate) enum Kernel {
         out: u64,
         rows: usize,
     },
-    /// Adds to two `u64`s at `tally`: the elements that match the repeating f32 rows at
-    /// `expected`, and a checksum of all the bits.
+    /// Adds to two `u64`s at `tally`: the elements that match the `period` repeating f32 rows
+    /// at `expected`, and a checksum of all the bits.
     Verify {
         values: u64,
         expected: u64,
         tally: u64,
         rows: usize,
+        period: usize,
         tolerance: f32,
     },
 }
@@ -103,6 +108,19 @@ impl<T: Float> Kernels<T> {
         if matches!(self.device, Device::Host(_)) { 1 } else { WORKSPACE_BYTES }
     }
 
+    /// Writes the matrices one after another.
+    pub fn fill(&self, buffer: &mut Buffer<T>, matrices: &[Matrix]) -> Result<()> {
+        assert!(matrices.iter().map(Matrix::len).sum::<usize>() <= buffer.len());
+        let guard = buffer.write_on(&self.stream)?;
+        let mut out = guard.address();
+        for &matrix in matrices {
+            // SAFETY: they fit, as checked above, and the guard is held.
+            unsafe { self.launch(Kernel::Fill { out, matrix }) }?;
+            out += bytes::<T>(matrix.len());
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// Each operand must be as large as the kernel's description says, and stay valid until the
     /// kernel has run, with no conflicting use. Holding an access guard for each ensures that.
@@ -116,6 +134,10 @@ impl<T: Float> Kernels<T> {
             }
         }
     }
+}
+
+pub(crate) fn bytes<T>(elements: usize) -> u64 {
+    (elements * size_of::<T>()) as u64
 }
 
 fn pointer<T>(value: &T) -> *const std::ffi::c_void {

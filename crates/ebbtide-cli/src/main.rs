@@ -9,7 +9,7 @@ mod replay;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use ebbtide::Settings;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -36,7 +36,9 @@ Settings come from EBBTIDE_CONF (key:value,...). RUST_LOG=debug shows what the r
 The exit status is 2 for a bad argument, setting or file, and 1 for any other failure.";
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let syntax = Command::command().mut_subcommand("all-reduce", all_reduce::add_fixed_flags);
+    let command = Command::from_arg_matches(&syntax.get_matches());
+    let command = command.unwrap_or_else(|error| error.exit());
     let level = std::env::var("RUST_LOG").ok().and_then(|level| level.parse().ok());
     let logger = tracing_subscriber::fmt().with_max_level(level.unwrap_or(LevelFilter::OFF));
     logger.with_writer(std::io::stderr).without_time().log_internal_errors(false).init();

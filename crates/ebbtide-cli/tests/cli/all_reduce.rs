@@ -24,6 +24,19 @@ fn sizes_and_bandwidths_follow_nccl_tests() {
 }
 
 #[test]
+fn a_command_line_for_nccl_tests_runs_as_it_is() {
+    for flags in [
+        "-t 1 -g 1 -z 0 -G 0 -m 1 -a 1 -p 0 -r 0 -N 1 -T 0 -R 0 -y 0 -C 0",
+        "--nthreads 1 --ngpus=1 --blocking 0 --cudagraph 0 --agg_iters 1 --average 1 \
+         --parallel_init 1 --root all --run_cycles 1 --timeout 0 --local_register 0",
+        "-g1 -g 1 -f 8 -f 2",
+    ] {
+        let command = format!("all-reduce --backend host -b 1K -e 64K -f 2 -n 1 -c 0 {flags}");
+        assert_eq!(column(&json(&mut ebbtide(&command))["rows"], "count").len(), 7);
+    }
+}
+
+#[test]
 fn the_table_reads_like_that_of_nccl_tests() {
     let table = succeeds(&mut ebbtide("all-reduce --backend host -b 0 -e 20 -i 10 -n 1"));
     let rows = table.lines().filter(|line| !line.starts_with('#'));
@@ -45,6 +58,10 @@ fn bad_arguments_exit_2_and_name_the_cause() {
         ("-d quad", "unknown type"),
         ("-o xor", "unknown operation"),
         ("-g 8", "--ranks"),
+        ("-G 10", "graph is not supported yet"),
+        ("-R 1", "registered buffers are not supported yet"),
+        ("--average 3", "the mean over the ranks"),
+        ("-T 60", "deadline"),
         ("--backend sim", "no times"),
     ] {
         refused(&mut ebbtide(&format!("all-reduce {arguments}")), cause);

@@ -1,5 +1,7 @@
 //! `ebbtide all-reduce`
 
+mod fixed;
+
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
@@ -8,6 +10,8 @@ use ebbtide_launch::Launch;
 use ebbtide_tp::all_reduce::{Benchmark, Growth, Report, parse_dtypes, parse_ops};
 
 use crate::output;
+
+pub use fixed::add_to as add_fixed_flags;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,20 +44,12 @@ pub struct Args {
     /// Checked calls at each size; 0 turns checking off
     #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
     check: usize,
-    /// GPUs for each process, which is always 1
-    #[arg(short = 'g', long = "ngpus", hide = true, value_parser = one_gpu)]
-    _ngpus: Option<()>,
     /// Run collectives on the caller's stream, not the communicator's own
     #[arg(long)]
     same_stream: bool,
     /// Write the results as JSON; with -, in place of the table
-    #[arg(short = 'J', long, value_name = "FILE|-")]
+    #[arg(short = 'J', long, alias = "output_file", value_name = "FILE|-")]
     json: Option<PathBuf>,
-}
-
-/// Command lines for nccl-tests nearly always have `-g 1`.
-fn one_gpu(count: &str) -> Result<(), &'static str> {
-    (count == "1").then_some(()).ok_or("each rank has one GPU; use --ranks or mpirun for more")
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -1,8 +1,11 @@
 //! Decides how the ranks will start, then runs them.
 
+use std::sync::Arc;
+
 use ebbtide::{BackendKind, Builder};
 
 use crate::rank::{Rank, Setup};
+use crate::signals::Watch;
 use crate::{Error, HAS_MPI, Launcher, Transport, environment, gpu, processes, threads};
 
 /// The most ranks that a job starts by itself.
@@ -83,6 +86,7 @@ impl Launch {
             backend,
             sharing: shares.then(|| self.transport.settle()).transpose()?,
             handles_signals: true,
+            last_words: None,
             configure: Box::new(|builder| builder),
         };
         Ok(Job { start, world, setup })
@@ -171,7 +175,16 @@ impl Job {
     ///
     /// Otherwise a rank that is told to stop says which collective it was in, and exits.
     pub fn leave_signals_alone(mut self) -> Self {
-        self.setup.handles_signals = false;
+        (self.setup.handles_signals, self.setup.last_words) = (false, None);
+        self
+    }
+
+    /// Calls `last_words` on a thread of its own before SIGINT or SIGTERM ends a process that holds
+    /// ranks, so that finished work can be saved. A process that started the ranks passes the
+    /// signal on to rank 0, and waits. This undoes [`Self::leave_signals_alone`].
+    pub fn before_stopping(mut self, last_words: impl Fn() + Send + Sync + 'static) -> Self {
+        self.setup.handles_signals = true;
+        self.setup.last_words = Some(Arc::new(last_words));
         self
     }
 
@@ -188,7 +201,12 @@ impl Job {
     {
         let Self { start, world, setup } = self;
         match start {
-            Start::Threads => threads::run(&setup, world, work).map(Some),
+            Start::Threads => {
+                if setup.last_words.is_some() {
+                    Watch::start(None, setup.last_words.clone())?;
+                }
+                threads::run(&setup, world, work).map(Some)
+            }
             Start::Processes => {
                 processes::supervise(&setup, world)?;
                 Ok(None)

@@ -18,6 +18,7 @@ use signal_hook::iterator::Signals;
 
 use crate::exchange::{Exchange, MAX_MESSAGE_BYTES, late};
 use crate::rank::Setup;
+use crate::signals::exit_for;
 use crate::{Error, environment};
 
 /// Tells a child its place, as `rank/world`.
@@ -61,9 +62,19 @@ pub(crate) fn supervise(setup: &Setup, world: usize) -> Result<(), Error> {
     }
     // When a child goes, the relay ends and closes every socket, which tells the others.
     thread::Builder::new().spawn(move || relay(sockets)).map_err(Error::Start)?;
-    let passed_on: &[i32] = if setup.handles_signals { &[] } else { &[SIGTERM, SIGINT] };
+    let stops_at_once = setup.handles_signals && setup.last_words.is_none();
+    let passed_on: &[i32] = if stops_at_once { &[] } else { &[SIGTERM, SIGINT] };
     let mut signals = Signals::new(passed_on).map_err(Error::Start)?;
-    children.wait(|| signals.pending().next().and_then(Signal::from_named_raw))
+    let mut received = None;
+    let outcome = children.wait(|| {
+        let signal = signals.pending().next()?;
+        received = Some(signal);
+        Signal::from_named_raw(signal)
+    });
+    match received {
+        Some(signal) if setup.handles_signals => exit_for(signal),
+        _ => outcome,
+    }
 }
 
 fn relay(mut sockets: Vec<UnixStream>) -> io::Result<()> {

@@ -100,6 +100,7 @@ pub(crate) struct Setup {
     /// `None` unless ranks may share a GPU.
     pub sharing: Option<Transport>,
     pub handles_signals: bool,
+    pub last_words: Option<signals::LastWords>,
     pub configure: Box<dyn Fn(Builder) -> Builder + Sync>,
 }
 
@@ -151,8 +152,8 @@ impl Setup {
         work: impl Fn(&Rank) -> Result<T, E>,
     ) -> Result<Option<T>, E> {
         let rank = self.enter(exchange)?;
-        let watch = self.handles_signals.then(|| signals::Watch::start(rank.communicator()));
-        let watch = watch.transpose()?;
+        let start = || signals::Watch::start(Some(rank.communicator()), self.last_words.clone());
+        let watch = self.handles_signals.then(start).transpose()?;
         let result = work(&rank).inspect_err(|_| rank.communicator.abort())?;
         let is_first = rank.index() == 0;
         drop(watch);

@@ -9,6 +9,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use jiter::JsonValue;
 pub use log::{Requests, read_requests};
 pub use model::{Experts, Model};
 
@@ -27,10 +28,14 @@ fn parse_file<T>(path: &Path, parse: impl FnOnce(&mut dyn Read) -> Result<T, Str
 fn read_start(text: &mut dyn Read, most: u64) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     text.take(most).read_to_end(&mut bytes).map_err(unreadable)?;
-    // A log that a crash cut off may end in zeros, so only the start counts.
-    match bytes.iter().take(256).any(|byte| *byte == 0) {
-        true => Err("not text; save it as UTF-8, plain or gzipped".into()),
-        false => Ok(bytes),
+    Ok(bytes)
+}
+
+/// Adds the likeliest reason why a file that starts with these bytes was not understood.
+fn explained(cause: String, start: &[u8]) -> String {
+    match start.iter().take(256).any(|byte| *byte == 0) {
+        true => format!("it is not text, so save it as UTF-8, plain or gzipped ({cause})"),
+        false => cause,
     }
 }
 
@@ -52,22 +57,25 @@ fn quoted(text: &str) -> String {
 }
 
 /// A JSON number, or one that was saved as text.
-fn number(value: &jiter::JsonValue<'_>) -> Option<f64> {
+fn number(value: &JsonValue<'_>) -> Option<f64> {
     match value {
-        jiter::JsonValue::Int(number) => Some(*number as f64),
-        jiter::JsonValue::Float(number) => Some(*number),
-        jiter::JsonValue::Str(text) => text.trim().parse().ok(),
+        JsonValue::Int(number) => Some(*number as f64),
+        JsonValue::Float(number) => Some(*number),
+        JsonValue::Str(text) => text.trim().parse().ok(),
         _ => None,
     }
 }
 
 /// As [`number`], for one from 0 to `u32::MAX` with no fraction.
-fn whole_number(value: &jiter::JsonValue<'_>) -> Option<usize> {
+fn whole_number(value: &JsonValue<'_>) -> Option<usize> {
     let fits = |n: &f64| n.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(n);
     number(value).filter(fits).map(|n| n as usize)
 }
 
 /// A value as its file has it, cut short for a message.
-fn shown(value: &jiter::JsonValue<'_>) -> String {
-    format!("{:.40}", String::from_utf8_lossy(&value.to_json()))
+fn shown(value: &JsonValue<'_>) -> String {
+    match value {
+        JsonValue::Float(number) => format!("{number:?}"),
+        _ => format!("{:.40}", String::from_utf8_lossy(&value.to_json())),
+    }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::{config, parse_file, read_start};
+use super::{config, explained, parse_file, read_start};
 use crate::error::choose;
 use crate::{Error, Result};
 
@@ -125,6 +125,7 @@ impl Model {
             }
             // All that matters is ASCII, so text in a legacy encoding may be garbled.
             config::parse(name, &String::from_utf8_lossy(&bytes))
+                .map_err(|cause| explained(cause, &bytes))
         })?;
         model.source.file = Some(path.to_owned());
         Ok(model)

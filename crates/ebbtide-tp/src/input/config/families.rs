@@ -99,10 +99,12 @@ const DEFAULTS: [(&str, &[(usize, &str)]); 10] = [
 ];
 
 /// An MLP of two matrices, four times as wide as the model unless the config says.
-const UNGATED: &str = "gpt2 gptj gpt_neo gpt_neox gpt_neox_japanese gpt_bigcode codegen bloom \
-    falcon RefinedWeb RefinedWebModel mpt opt xglm biogpt phi phi-msft starcoder2 persimmon fuyu \
-    nemotron nemotron_h arcee apertus jais2 nanochat bert roberta xlm-roberta distilbert electra \
-    bart mbart whisper t5";
+const UNGATED: &str = "openai-gpt gpt2 gptj gpt_neo gpt_neox gpt_neox_japanese gpt_bigcode codegen \
+    ctrl bloom falcon RefinedWeb RefinedWebModel mpt opt xglm biogpt phi phi-msft starcoder2 \
+    persimmon fuyu nemotron nemotron_h arcee apertus apertus1p5_text jais2 nanochat ergo bert \
+    bert-generation megatron-bert distilbert camembert rembert roc_bert roberta \
+    roberta-prelayernorm xlm-roberta xlm-roberta-xl deberta deberta-v2 mpnet electra ernie \
+    big_bird data2vec-text roformer xmod bart mbart whisper t5";
 
 /// A `model_type`, folded. It is empty if the config has none.
 pub(super) struct Family(pub String);

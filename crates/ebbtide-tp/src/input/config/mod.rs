@@ -124,8 +124,8 @@ fn read_mlp(keys: &mut Keys<'_>, family: &Family, model: &mut Model) -> Result<(
     let ratio = keys.find(&["expansion_ratio", "mlp_ratio", "intermediate_multiple_size"])?;
     let ratio = ratio.and_then(|(_, ratio)| number(ratio)).or((!model.gated).then_some(4.0));
     let implied = ratio.map(|ratio| (ratio * model.hidden as f64) as u32 as usize);
-    // The first Qwen counts the gate and the up projection together.
-    let halves = if family.is_one_of("qwen") { 2 } else { 1 };
+    // Two families count the gate and the up projection together.
+    let halves = if family.is_one_of("qwen moshi") { 2 } else { 1 };
     let width = keys.size(INTERMEDIATE)?.map(|width| width / halves).or(implied);
 
     model.experts = experts::read(keys, model.layers, width)?;

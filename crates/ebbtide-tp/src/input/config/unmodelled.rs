@@ -27,7 +27,7 @@ const KNOWN: [(&str, &str); 8] = [
          use_double_wide_mlp num_attention_heads_per_layer num_key_value_heads_per_layer \
          global_head_dim num_global_key_value_heads swa_head_dim swa_num* num_kv_shared_layers \
          attention_k_eq_v attn_output_gate v_head_dim share_q_dim index_n_heads index_num_heads \
-         indexer_n_heads use_residual",
+         indexer_n_heads use_residual num_layers_per_stack model_type",
     ),
     (
         "the layers that predict further tokens are left out",
@@ -95,6 +95,8 @@ fn is_on(entry: &Entry<'_>, head_width: usize) -> bool {
         ("layertypes" | "layersblocktype", kinds) => {
             items(kinds).iter().filter_map(word).any(|kind| !ORDINARY.contains(&&*kind))
         }
+        // Its attention has experts too, and no other key says so.
+        ("modeltype", family) => word(family).is_some_and(|family| family == "jetmoe"),
         ("vheaddim", width) => whole_number(width).is_some_and(|width| width != head_width),
         (_, JsonValue::Null) => false,
         (_, JsonValue::Array(items)) => !items.is_empty(),

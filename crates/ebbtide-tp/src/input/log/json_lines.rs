@@ -11,19 +11,23 @@ use crate::input::{shown, unreadable, whole_number};
 /// After so many records with no length, the rest of a long log is not searched for one.
 const MAX_ROWS_WITHOUT_KEY: u64 = 10_000;
 
-/// Whether the first line that is no note starts as JSON does. A title such as `[draft]` does not.
-pub(super) fn starts(text: &[u8]) -> bool {
-    let mut lines = text.split(|byte| *byte == b'\n').filter(|line| !is_note(line));
-    let first = lines.next().unwrap_or_default().iter().filter(|byte| !byte.is_ascii_whitespace());
-    let first: Vec<u8> = first.take(2).copied().collect();
-    matches!(first[..], [b'{' | b'['] | [b'{', b'"' | b'}'] | [b'[', b'{'])
+/// How many lines of titles come before the first that starts as JSON does, if one does.
+pub(super) fn titles_in(start: &[u8]) -> Option<usize> {
+    let lines = start.split(|byte| matches!(byte, b'\r' | b'\n'));
+    lines.filter(|line| !is_note(line)).position(|line| {
+        let mut marks = line.iter().filter(|byte| !byte.is_ascii_whitespace());
+        matches!(
+            (marks.next(), marks.next()),
+            (Some(b'{'), None | Some(b'"' | b'}')) | (Some(b'['), None | Some(b'{'))
+        )
+    })
 }
 
 fn is_note(line: &[u8]) -> bool {
-    line.trim_ascii().first().is_none_or(|first| *first == b'#')
+    matches!(line.trim_ascii(), [] | [b'#', ..] | [b'/', b'/', ..])
 }
 
-pub(super) fn read(text: impl Read, tally: &mut Tally) -> Result<(), String> {
+pub(super) fn read(text: impl Read, mut titles: usize, tally: &mut Tally) -> Result<(), String> {
     let mut text = BufReader::new(Lines::new(text));
     let (mut line, mut has_key) = (Vec::new(), false);
     while !tally.is_full() {
@@ -31,14 +35,19 @@ pub(super) fn read(text: impl Read, tally: &mut Tally) -> Result<(), String> {
         if text.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
             break;
         }
-        if !is_note(&line) {
-            let lines = text.get_mut();
-            let length = length(&String::from_utf8_lossy(&line))
-                .map_err(|cause| format!("line {}: {cause}", lines.number))?;
-            has_key |= length.is_some();
-            // A failed request, or a record of something else, has no length.
-            tally.add(length.unwrap_or(0), lines);
+        if is_note(&line) {
+            continue;
         }
+        if titles > 0 {
+            titles -= 1;
+            continue;
+        }
+        let lines = text.get_mut();
+        let length = length(&String::from_utf8_lossy(&line))
+            .map_err(|cause| format!("line {}: {cause}", lines.number))?;
+        has_key |= length.is_some();
+        // A failed request, or a record of something else, has no length.
+        tally.add(length.unwrap_or(0), lines);
         if !has_key && tally.skipped == MAX_ROWS_WITHOUT_KEY {
             break;
         }

@@ -39,6 +39,10 @@ impl<R: Read> Read for Lines<R> {
         self.last_byte = last_byte;
         let len = part.len();
         out[..len].copy_from_slice(part);
+        if last_byte == b'\r' {
+            // Readers then need know only one line end, and they skip empty lines anyway.
+            out[len - 1] = b'\n';
+        }
         self.text.consume(len);
         self.gap_bytes += len;
         Ok(len)

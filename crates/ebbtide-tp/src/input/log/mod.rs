@@ -11,8 +11,9 @@ use std::io::Read;
 use std::path::Path;
 
 use lines::Lines;
+use table::Layout;
 
-use super::{parse_file, read_start};
+use super::{explained, parse_file, read_start};
 use crate::{Error, Result};
 
 /// How much of a log is looked at to tell its layout.
@@ -63,10 +64,13 @@ fn parse(text: &mut dyn Read, most: usize) -> Result<Tally, String> {
     let mut tally = Tally { most, ..Tally::default() };
     let start = read_start(text, START_BYTES)?;
     let whole = start.as_slice().chain(text);
-    match json_lines::starts(&start) {
-        true => json_lines::read(whole, &mut tally)?,
-        false => table::read(&start, whole, &mut tally)?,
-    }
+    let read = match (json_lines::titles_in(&start), Layout::find(&start)) {
+        (Some(titles @ 0), _) | (Some(titles), Err(_)) => {
+            json_lines::read(whole, titles, &mut tally)
+        }
+        (_, layout) => layout.and_then(|layout| table::read(whole, &layout, &mut tally)),
+    };
+    read.map_err(|cause| explained(cause, &start))?;
     match (tally.lengths.len(), tally.skipped) {
         (0, 0) => Err("the log holds no request".into()),
         (0, _) => Err("every request in the log has zero tokens".into()),

@@ -12,9 +12,7 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How many rows of titles and notes may come before the header.
 const PREAMBLE_ROWS: usize = 50;
 
-/// `start` is a copy of the beginning of `text`.
-pub(super) fn read(start: &[u8], text: impl Read, tally: &mut Tally) -> Result<(), String> {
-    let layout = Layout::find(start)?;
+pub(super) fn read(text: impl Read, layout: &Layout, tally: &mut Tally) -> Result<(), String> {
     let mut rows = Rows::new(Lines::new(text), layout.separator);
     for _ in 0..layout.rows_before_data {
         rows.next().transpose()?;
@@ -64,7 +62,7 @@ impl<R: Read> Iterator for Rows<R> {
     }
 }
 
-struct Layout {
+pub(super) struct Layout {
     separator: u8,
     rows_before_data: usize,
     column: usize,
@@ -72,7 +70,7 @@ struct Layout {
 }
 
 impl Layout {
-    fn find(start: &[u8]) -> Result<Self, String> {
+    pub fn find(start: &[u8]) -> Result<Self, String> {
         let mut best: Option<Self> = None;
         for separator in SEPARATORS {
             let rows = Rows::new(start, separator).take(PREAMBLE_ROWS).flatten();

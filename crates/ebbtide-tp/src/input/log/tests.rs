@@ -30,6 +30,8 @@ fn every_way_of_saving_a_log_gives_the_same_lengths() {
         "[draft] Monday's requests,,\rid,prompt_tokens\r1,\"4,808\"\r2,31\r",
         "4808\n3.1E+01\n",
         "prompt_size,input_tokens\n1,4808\n1,31\n",
+        "Monday\r// a note\r{\"isl\": 4808}\r{\"isl\": 31}\r",
+        "isl,prompt\n4808,\"a\0\n{\n}\"\n31,b\n",
         "usage.prompt_tokens\n4808\n31\n",
         "{\"input_length\": 4808, \"hash_ids\": [0]}\r\n\n{\"Input Length\": \"31\", \"x\": NaN}",
         "# a note\n{\"body\": {\"usage\": {\"prompt_tokens\": 4808}}}\n{\"prompt_len\": 31.0}\n",

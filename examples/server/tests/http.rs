@@ -181,6 +181,19 @@ fn bad_requests_are_told_why() {
 }
 
 #[test]
+fn a_model_saved_on_windows_gives_the_same_tokens() {
+    let folder = TINY.write();
+    let [config, tokenizer] =
+        ["config.json", "tokenizer.json"].map(|name| folder.path().join(name));
+    let marked = |path| format!("\u{feff}{}", std::fs::read_to_string(path).unwrap());
+    let utf16: Vec<u8> = marked(&config).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    std::fs::write(&tokenizer, marked(&tokenizer)).unwrap();
+    std::fs::write(&config, utf16).unwrap();
+    let tokens = |server: Server| server.greedy(&TINY.prompt(3, 1), 2).0;
+    assert_eq!(tokens(Server::on_cpu(folder.path(), "--ranks 1")), tokens(serve("--ranks 1")));
+}
+
+#[test]
 fn bad_models_and_options_exit_with_status_2() {
     for (changes, missing, options, cause) in [
         (json!({}), "config.json", "", "config.json"),

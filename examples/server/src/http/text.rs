@@ -8,8 +8,7 @@ use tokenizers::Tokenizer;
 pub fn read_tokenizer(folder: &Path) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
     let read = || {
-        let text = std::fs::read_to_string(&path)?;
-        let mut tokenizer: Tokenizer = text.trim_start_matches('\u{feff}').parse()?;
+        let mut tokenizer: Tokenizer = crate::model::read_text(&path)?.parse()?;
         // Some files ask for both, which would change a prompt without telling anyone.
         tokenizer.with_padding(None).with_truncation(None)?;
         tokenizers::Result::Ok(tokenizer)

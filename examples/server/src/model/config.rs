@@ -77,8 +77,7 @@ impl Config {
     pub fn read(folder: &Path, max_context: usize) -> Result<Self> {
         let path = folder.join("config.json");
         let read = || {
-            let text = std::fs::read_to_string(&path)?;
-            let mut config: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let mut config: Self = serde_json::from_str(&super::read_text(&path)?)?;
             config.context = config.context.min(max_context);
             config.check()?;
             anyhow::Ok(config)

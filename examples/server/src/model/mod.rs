@@ -7,6 +7,8 @@ mod attention;
 mod config;
 mod weights;
 
+use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,10 +16,16 @@ use candle_core::{DType, Tensor};
 use candle_nn::ops::rms_norm;
 use ebbtide::Reduce;
 use ebbtide_candle::Collectives;
+use encoding_rs_io::DecodeReaderBytes;
 
 use self::attention::{Attention, QUERY_BLOCK};
 pub use self::config::{Config, OneOrMany};
 use self::weights::Weights;
+
+/// One of a model's text files, which Windows may have saved with a byte-order mark.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    io::read_to_string(DecodeReaderBytes::new(File::open(path)?))
+}
 
 /// The tokens that one sequence adds in a step.
 pub struct Chunk<'a> {

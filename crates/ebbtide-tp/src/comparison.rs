@@ -81,7 +81,8 @@ pub struct Comparison {
     pub modes: Vec<Mode>,
     /// Whether to capture each pass in a graph and replay it.
     pub graph: bool,
-    /// Whether rank 0 records its allocator's history, for [`ModeReport::snapshot`].
+    /// Whether rank 0 records its allocator's history, for
+    /// [`ModeReport::snapshot`](crate::ModeReport::snapshot).
     pub snapshots: bool,
     /// Warnings about the inputs, such as a log's, to go in the report beside the model's.
     pub warnings: Vec<String>,

@@ -24,3 +24,4 @@ mod soak;
 mod spoilt;
 mod streams;
 mod trials;
+mod untracked;

@@ -36,6 +36,8 @@ struct Line {
     /// Epochs of the sends and receives that the host has not seen finish.
     point_to_point: VecDeque<u64>,
     capturing: bool,
+    /// Its fences wait for every stream, even those that the timeline does not know.
+    fences_device: bool,
     /// Accesses that have begun and not ended.
     accesses: usize,
     /// It gets no more work, so each further fence covers all of it.
@@ -109,6 +111,11 @@ impl Timeline {
         self.lines[stream.index()].capturing = capturing;
     }
 
+    /// Says that the stream's fences cover the whole device.
+    pub fn fence_whole_device(&mut self, stream: StreamId) {
+        self.lines[stream.index()].fences_device = true;
+    }
+
     /// Whether work is about to be queued on the stream.
     pub fn has_open_access(&self, stream: StreamId) -> bool {
         self.lines[stream.index()].accesses > 0
@@ -175,9 +182,11 @@ impl Timeline {
 
     /// Whether the allocator may make `stream` wait for `stamp` on its own account. It may not if
     /// that adds a wait for a send or receive, whose peer could be waiting for this very stream.
+    /// A fence over the whole device may cover any number of those.
     pub fn may_insert_wait(&self, stream: StreamId, stamp: Stamp) -> bool {
         let line = &self.lines[stamp.stream.index()];
         let (epoch, clock) = match self.first_fence_covering(stamp) {
+            _ if line.fences_device => return false,
             Some((epoch, slot)) => (epoch, &self.slots[slot].clock),
             None if line.capturing => return false,
             None => (line.epoch, &line.clock),

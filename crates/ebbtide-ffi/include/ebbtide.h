@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-/* Changes whenever a declaration below does. Compare it with ebbtide_abi_version(). */
+/* Changes if a declaration below changes or goes. Compare it with ebbtide_abi_version(). */
 #define EBBTIDE_ABI_VERSION 1
 uint32_t ebbtide_abi_version(void);
 
@@ -50,9 +50,11 @@ ebbtide_status ebbtide_synchronize(ebbtide_runtime* runtime);
 ebbtide_status ebbtide_reserve(ebbtide_runtime* runtime, uint64_t bytes);
 /* Returns to the driver every free page whose work has finished. Does not wait. */
 ebbtide_status ebbtide_trim(ebbtide_runtime* runtime);
+/* Lets kernels on another GPU use every block, now and later. Their work is not tracked. */
+ebbtide_status ebbtide_share_memory_with(ebbtide_runtime* runtime, size_t device);
 
-/* Above this many pending bytes, an allocation reuses a block behind a GPU-side wait instead of
- * taking more memory. With EBBTIDE_BUDGET_OFF it never does. */
+/* Above this many pending bytes, an allocation reuses a block behind a wait instead of taking
+ * more memory. With EBBTIDE_BUDGET_OFF it does so only when there is no more. */
 #define EBBTIDE_BUDGET_OFF UINT64_MAX
 ebbtide_status ebbtide_set_pending_budget(ebbtide_runtime* runtime, uint64_t bytes);
 
@@ -65,6 +67,12 @@ ebbtide_status ebbtide_stream_create(ebbtide_runtime* runtime, ebbtide_stream** 
  * until the wrapper is destroyed and every block allocated or recorded on it has been freed. */
 ebbtide_status ebbtide_stream_attach(ebbtide_runtime* runtime, void* cuda_stream,
                                      ebbtide_stream** stream);
+/* A second wrapper of the same stream, to allocate on for a program that may use the blocks on any
+ * stream without saying so. They leave this stream only once every stream of the context has passed
+ * their free. Its allocations never wait on the GPU: over the pending budget they wait on the host,
+ * for up to half a second. Give ebbtide_record_stream the first wrappers. A capture that is open on
+ * a stream that was never attached can be ruined. */
+ebbtide_status ebbtide_stream_for_untracked_use(ebbtide_stream* stream, ebbtide_stream** untracked);
 void ebbtide_stream_destroy(ebbtide_stream* stream);
 
 /* The cudaStream_t to launch kernels on. */

@@ -68,7 +68,9 @@ class Allocator final : public Refusals {
 
   void emptyCache(c10::MempoolId_t) override {
     for_each_opened([](DeviceIndex, Device& device) {
-      check(ebbtide_synchronize(device.runtime()));
+      // Work that outlasts the deadline only keeps its own pages.
+      ebbtide_status waited = ebbtide_synchronize(device.runtime());
+      if (waited != EBBTIDE_TIMEOUT) check(waited);
       check(ebbtide_trim(device.runtime()));
     });
   }
@@ -159,6 +161,16 @@ class Allocator final : public Refusals {
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
     std::lock_guard lock(mutex_);
     observers_.push_back(std::move(observer));
+  }
+
+  // PyTorch notes that the two GPUs can reach each other before it calls this, and never asks again.
+  void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
+    check(ebbtide_share_memory_with(open(owner).runtime(), user));
+    // For tensors whose memory is not ours.
+    c10::cuda::CUDAGuard guard(user);
+    cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
+    if (error == cudaErrorPeerAccessAlreadyEnabled) error = (cudaGetLastError(), cudaSuccess);
+    C10_CUDA_CHECK(error);
   }
 
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,

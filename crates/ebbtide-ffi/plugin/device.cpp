@@ -32,11 +32,11 @@ ebbtide_stats Device::stats() const {
 }
 
 ebbtide_status Device::allocate(cudaStream_t stream, size_t bytes, void** block) {
-  return ebbtide_alloc(attached(stream).get(), bytes, block);
+  return ebbtide_alloc(attached(stream)->allocating.get(), bytes, block);
 }
 
 void Device::record_stream(cudaStream_t stream, void* block) {
-  check(ebbtide_record_stream(attached(stream).get(), block));
+  check(ebbtide_record_stream(attached(stream)->recording.get(), block));
 }
 
 void Device::detach(cudaStream_t stream) {
@@ -51,10 +51,18 @@ std::unordered_map<uint64_t, cudaStream_t> Device::handles_by_id() const {
   std::unordered_map<uint64_t, cudaStream_t> handles;
   for (const auto& [handle, stream] : streams_) {
     uint64_t id = 0;
-    check(ebbtide_stream_id(stream.get(), &id));
+    check(ebbtide_stream_id(stream->allocating.get(), &id));
     handles[id] = handle;
   }
   return handles;
+}
+
+Device::Wrappers::Wrappers(ebbtide_runtime* runtime, cudaStream_t stream) {
+  ebbtide_stream* made = nullptr;
+  check(ebbtide_stream_attach(runtime, stream, &made));
+  recording.reset(made);
+  check(ebbtide_stream_for_untracked_use(recording.get(), &made));
+  allocating.reset(made);
 }
 
 Device::Stream Device::attached(cudaStream_t stream) {
@@ -62,9 +70,7 @@ Device::Stream Device::attached(cudaStream_t stream) {
     std::shared_lock lock(mutex_);
     if (auto known = streams_.find(stream); known != streams_.end()) return known->second;
   }
-  ebbtide_stream* wrapper = nullptr;
-  check(ebbtide_stream_attach(runtime_, stream, &wrapper));
-  Stream owned(wrapper, ebbtide_stream_destroy);
+  auto owned = std::make_shared<const Wrappers>(runtime_, stream);
   std::unique_lock lock(mutex_);
   return streams_.try_emplace(stream, owned).first->second;
 }

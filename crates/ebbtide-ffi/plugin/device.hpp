@@ -30,7 +30,16 @@ class Device {
   std::unordered_map<uint64_t, cudaStream_t> handles_by_id() const;
 
  private:
-  using Stream = std::shared_ptr<ebbtide_stream>;
+  // PyTorch promises to reuse a block only on the stream that allocated it, and programs rely on
+  // that: FSDP2 reads its gradients on a stream that it never names.
+  struct Wrappers {
+    Wrappers(ebbtide_runtime* runtime, cudaStream_t stream);
+
+    using Owned = std::unique_ptr<ebbtide_stream, void (*)(ebbtide_stream*)>;
+    Owned recording{nullptr, ebbtide_stream_destroy};
+    Owned allocating{nullptr, ebbtide_stream_destroy};
+  };
+  using Stream = std::shared_ptr<const Wrappers>;
   Stream attached(cudaStream_t stream);
 
   ebbtide_runtime* runtime_ = nullptr;

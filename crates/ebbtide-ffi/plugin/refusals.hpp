@@ -38,11 +38,6 @@ class Refusals : public caching::CUDAAllocator {
   std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse(kIpc); }
   void* getBaseAllocation(void*, size_t*) override { refuse(kIpc); }
 
-  // Only the GPU that owns a page is given access to it.
-  void enablePeerAccess(Index, Index) override {
-    refuse("direct access between two GPUs of one process");
-  }
-
   // NCCL's hooks would register pages that later move.
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
     refuse("registering its memory with NCCL (TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK)");

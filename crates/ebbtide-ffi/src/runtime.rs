@@ -83,6 +83,14 @@ pub extern "C" fn ebbtide_trim(runtime: Option<&RuntimeHandle>) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_share_memory_with(
+    runtime: Option<&RuntimeHandle>,
+    device: usize,
+) -> Status {
+    guarded(|| shared(runtime)?.runtime.share_memory_with(device))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_set_pending_budget(
     runtime: Option<&RuntimeHandle>,
     bytes: u64,

@@ -46,6 +46,17 @@ pub unsafe extern "C" fn ebbtide_stream_attach(
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_stream_for_untracked_use(
+    stream: Option<&StreamHandle>,
+    untracked: Out<Box<StreamHandle>>,
+) -> Status {
+    returning(untracked, || {
+        let StreamHandle { stream, owner } = handle(stream)?;
+        Ok(Box::new(StreamHandle { stream: stream.for_untracked_use(), owner: Arc::clone(owner) }))
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_stream_destroy(stream: Option<Box<StreamHandle>>) {
     destroy(stream);
 }

@@ -107,6 +107,7 @@ static void misuse_is_an_error_that_names_its_cause(void) {
   FAILS(ebbtide_check_settings("limit"), EBBTIDE_INVALID_ARGUMENT, "key:value");
   FAILS(ebbtide_check_settings("\xff"), EBBTIDE_INVALID_ARGUMENT, "UTF-8");
   FAILS(ebbtide_stream_attach(runtime, NULL, &stream), EBBTIDE_UNSUPPORTED, "CUDA");
+  FAILS(ebbtide_share_memory_with(runtime, 0), EBBTIDE_UNSUPPORTED, "CUDA");
   FAILS(ebbtide_stream_handle(first, &handle), EBBTIDE_UNSUPPORTED, "CUDA");
   ebbtide_close(NULL);
   ebbtide_stream_destroy(NULL);

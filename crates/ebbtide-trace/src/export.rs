@@ -186,7 +186,7 @@ impl Converter {
 ///
 /// The standard library offers a backtrace's frames only as text: a numbered line with the
 /// function, then one with `at FILE:LINE:COLUMN` if there is debug information.
-fn frames_from<'a>(site: &Location<'a>, backtrace: &'a str) -> Vec<(&'a str, &'a str, u32)> {
+fn frames_from<'a>(site: &'a Location<'a>, backtrace: &'a str) -> Vec<(&'a str, &'a str, u32)> {
     let mut frames = Vec::new();
     for line in backtrace.lines().map(str::trim) {
         if let (Some(place), Some((_, file, number))) =

@@ -115,6 +115,12 @@ impl<'a, T: Element> View<'a, T> {
         let block = self.storage.block;
         match stream.current_capture()? {
             Some(capture) => capture.note_use(Operand::touching(block)),
+            // The buffer's own stream counts as using it anyway, under either identity.
+            None if stream.raw() == self.storage.stream.raw()
+                && self.storage.stream.is_for_untracked_use() =>
+            {
+                Ok(())
+            }
             None => {
                 self.storage.keep_alive(stream);
                 Ok(stream.shared().state().heap.keep_until_drop(block, stream.inner.id)?)

@@ -40,6 +40,15 @@ impl Storage {
         }
     }
 
+    /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
+    /// be a later one all the same.
+    #[cold]
+    fn fence_borrowers(&self, borrowers: Vec<Stream>) {
+        for user in borrowers.iter().filter(|_| self.stream.is_for_untracked_use()) {
+            let _ = user.shared().fence_now(user.inner.id);
+        }
+    }
+
     /// Keeps a stream from ending, and so from getting its last fence, before the block is dropped.
     pub fn keep_alive(&self, user: &Stream) {
         if user.inner.id == self.stream.inner.id {
@@ -65,7 +74,9 @@ impl Drop for Storage {
         *buffers -= 1;
         let last = *buffers == 0;
         drop(state);
-        drop(borrowers);
+        if let Some(borrowers) = borrowers {
+            self.fence_borrowers(borrowers);
+        }
         if last {
             // SAFETY: this gives up the shared reference, which no other copy is left to use. A
             // buffer made from now on takes a new one, through a handle of its own.

@@ -151,7 +151,7 @@ impl Pool {
         let open = self.usable()?;
         let lane = self.shared().state().heap.lane(open.id, Some(stream.inner.id));
         let (request, capture) = (stream.request::<T>(lane, len)?, stream.current_capture()?);
-        let waiter = capture.is_none().then(|| (stream.inner.id, stream.raw()));
+        let waiter = capture.is_none().then_some(stream);
         let served = self.shared().allocate_slowly(&request, waiter)?;
         let buffer = Buffer::new(stream, served, len);
         if let Some(capture) = capture {

@@ -45,6 +45,8 @@ pub(crate) struct StreamInner {
     /// Whether a capture could be under way, ours or the application's.
     pub may_capture: AtomicBool,
     pub capture: Mutex<Option<Session>>,
+    /// Work that the host has waited for in vain on behalf of an allocation here.
+    pub given_up_on: Mutex<Option<Stamp>>,
     /// Dropped before `device`: the backend's last drop leaves the thread's context alone.
     pub cuda: Option<Arc<CudaStream>>,
     pub device: Arc<DeviceStream>,
@@ -56,17 +58,25 @@ pub(crate) struct DeviceStream {
     pub raw: RawStream,
     /// The application has the raw handle, so it can begin a capture without telling us.
     watched: AtomicBool,
+    /// Set if this is a second identity of that stream, whose fences cover the whole device.
+    owner: Option<Arc<DeviceStream>>,
 }
 
 impl DeviceStream {
     pub fn is_watched(&self) -> bool {
         self.watched.load(Relaxed)
     }
+
+    pub fn fences_device(&self) -> bool {
+        self.owner.is_some()
+    }
 }
 
 impl Drop for DeviceStream {
     fn drop(&mut self) {
-        self.backend.destroy_stream(self.raw);
+        if self.owner.is_none() {
+            self.backend.destroy_stream(self.raw);
+        }
     }
 }
 
@@ -87,19 +97,28 @@ impl Stream {
 
     /// Takes over one hold on a backend stream. One that is known already keeps its identity.
     pub(crate) fn from_raw(runtime: &Runtime, raw: RawStream) -> Self {
-        Self::track(runtime, raw, true)
+        Self::track(runtime, raw, true, None)
     }
 
     /// As [`Stream::from_raw`], under an identity that nobody else can find and so prolong.
     pub(crate) fn for_one_call(runtime: &Runtime, raw: RawStream) -> Self {
-        Self::track(runtime, raw, false)
+        Self::track(runtime, raw, false, None)
     }
 
-    fn track(runtime: &Runtime, raw: RawStream, findable: bool) -> Self {
+    fn track(
+        runtime: &Runtime,
+        raw: RawStream,
+        findable: bool,
+        owner: Option<Arc<DeviceStream>>,
+    ) -> Self {
         let shared = &runtime.shared;
         let cuda = shared.backend_as::<CudaBackend>().and_then(|backend| backend.stream(raw));
-        let device =
-            Arc::new(DeviceStream { backend: shared.backend.clone(), raw, watched: false.into() });
+        let device = Arc::new(DeviceStream {
+            backend: shared.backend.clone(),
+            raw,
+            watched: false.into(),
+            owner,
+        });
         let mut state = shared.state();
         if findable && let Some(known) = Self::find(&state.streams, raw) {
             drop(state);
@@ -108,6 +127,9 @@ impl Stream {
         let State { heap, failures, .. } = &mut *state;
         let id = heap.timeline.add_stream();
         failures.spare_new_stream(heap.timeline.now(id));
+        if device.fences_device() {
+            heap.timeline.fence_whole_device(id);
+        }
         let inner = Arc::new(StreamInner {
             runtime: runtime.clone(),
             id,
@@ -116,6 +138,7 @@ impl Stream {
             serial: state.heap.timeline.serial(id),
             may_capture: false.into(),
             capture: Mutex::new(None),
+            given_up_on: Mutex::new(None),
             device: device.clone(),
             cuda,
         });
@@ -146,7 +169,8 @@ impl Stream {
     }
 
     pub(crate) fn watch_for_captures(&self) {
-        self.inner.device.watched.store(true, Relaxed);
+        let device = &self.inner.device;
+        device.owner.as_ref().unwrap_or(device).watched.store(true, Relaxed);
         self.inner.may_capture.store(true, Relaxed);
     }
 
@@ -179,6 +203,28 @@ impl Stream {
         self.shared().state().heap.timeline.set_name(self.inner.id, name);
     }
 
+    /// The same queue of work, for allocating on behalf of a program that may use the buffers on
+    /// any stream without saying so, as PyTorch allows.
+    ///
+    /// Its dropped buffers are reused here at once. They go to another stream, or to the driver,
+    /// only once the host has seen *every* stream of the device pass the drop. No wait is inserted
+    /// on it: over the `pending_budget`, an allocation waits on the host for up to half a second,
+    /// and then takes more memory. Give [`Buffer::record_stream`] the original streams.
+    ///
+    /// On CUDA, a fence over every stream ruins a capture that is open on one that the runtime does
+    /// not know. Attach such streams.
+    pub fn for_untracked_use(&self) -> Self {
+        let owner = Some(self.inner.device.clone());
+        let stream = Self::track(self.runtime(), self.raw(), false, owner);
+        stream.inner.may_capture.store(true, Relaxed);
+        stream
+    }
+
+    #[inline]
+    pub(crate) fn is_for_untracked_use(&self) -> bool {
+        self.inner.device.fences_device()
+    }
+
     /// Allocates `len` elements with unspecified contents, aligned to 256 bytes or better.
     ///
     /// The buffer can be used on this stream at once, also through its bare address. The host
@@ -197,7 +243,7 @@ impl Stream {
             return Ok(Buffer::counted_in(&mut state, self, served, len));
         }
         drop(state);
-        let served = self.shared().allocate_slowly(&request, Some((self.inner.id, self.raw())))?;
+        let served = self.shared().allocate_slowly(&request, Some(self))?;
         Ok(Buffer::new(self, served, len))
     }
 

@@ -66,8 +66,8 @@ def stats(device: int | None = None) -> dict[str, int]:
 def set_pending_budget(size: int | None, device: int | None = None) -> None:
     """Sets how many freed bytes may wait on other streams because of `record_stream`.
 
-    Beyond that, an allocation reuses such a block behind a GPU-side wait. None turns
-    this off, which is needed where the recorded stream waits in a point-to-point call.
+    Beyond that, an allocation waits up to half a second for such a block before it takes
+    more memory. None turns this off, which gives PyTorch's behaviour and its peak.
     """
     if size is not None and not 0 <= size < BUDGET_OFF:
         raise ValueError(

@@ -84,10 +84,9 @@ def test_a_recorded_stream_reads_the_old_contents(budget):
         keep_busy()
         copy.copy_(source)
     source.record_stream(side)
-    waits = ebbtide.stats()["inserted_waits"]
+    address = source.data_ptr()
     del source
-    empty(256).fill_(2)
-    assert (ebbtide.stats()["inserted_waits"] > waits) == (budget is not None)
+    assert (empty(256).fill_(2).data_ptr() == address) == (budget is not None)
     torch.cuda.synchronize()
     assert copy.eq(1).all()
 
@@ -110,14 +109,66 @@ def test_another_stream_does_not_overwrite_a_block_that_its_own_stream_still_rea
     del other
 
 
+def test_a_block_stays_on_its_stream_while_one_that_was_never_named_reads_it():
+    maker, reader, third = (torch.cuda.Stream() for _ in range(3))
+    copy = empty(256)
+    with torch.cuda.stream(maker):
+        source = empty(256).fill_(1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(reader):
+        keep_busy()
+        copy.copy_(source)
+    del source
+    # The first request puts a fence behind the free, and the second could find it finished.
+    for _ in range(2):
+        with torch.cuda.stream(third):
+            kept = empty(256).fill_(2)
+        time.sleep(0.01)
+    torch.cuda.synchronize()
+    assert copy.eq(1).all()
+    del kept
+
+
+def test_no_stream_is_made_to_wait_for_another():
+    slow, quick = torch.cuda.Stream(), torch.cuda.Stream()
+    recorded = empty(256)
+    with torch.cuda.stream(slow):
+        for _ in range(8):
+            keep_busy()
+        empty(256).fill_(1)
+    recorded.record_stream(slow)
+    del recorded
+    for stream in (quick, torch.cuda.current_stream()):
+        with torch.cuda.stream(stream):
+            empty(256).fill_(2)
+        stream.synchronize()
+    assert not slow.query()
+    assert ebbtide.stats()["inserted_waits"] == 0
+
+
+def test_at_the_limit_a_request_waits_for_another_streams_memory():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy()
+        empty(3000).fill_(1)
+    assert empty(3000).fill_(2)[-1].item() == 2
+
+
+def test_empty_cache_returns_when_work_outlasts_the_deadline():
+    program = (
+        "import ebbtide, torch; ebbtide.install(deadline='50ms');"
+        "torch.ones(1 << 20, device='cuda'); torch.cuda._sleep(1_000_000_000);"
+        "torch.cuda.empty_cache()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 @pytest.mark.parametrize(
-    ("budget", "buffers"), [(DEFAULT_BUDGET, range(4)), (None, range(15, 18))]
+    ("budget", "buffers"), [(DEFAULT_BUDGET, range(3)), (None, range(15, 18))]
 )
 def test_the_pending_budget_bounds_what_record_stream_holds(budget, buffers):
     ebbtide.set_pending_budget(budget)
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     resident = torch.cuda.memory_reserved()
-    keep_busy()
     keep_busy()
     for _ in range(16):
         y = empty(128).fill_(1)

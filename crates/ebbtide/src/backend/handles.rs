@@ -33,6 +33,10 @@ impl<T> Handles<T> {
         index as u64 + 1
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten()
+    }
+
     pub fn get(&self, handle: u64) -> Option<&T> {
         self.slots.get(index(handle))?.as_ref()
     }

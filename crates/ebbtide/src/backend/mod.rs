@@ -66,6 +66,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn destroy_event(&self, event: RawEvent);
     /// Recording again replaces the earlier record, but not for waits already queued.
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// As [`Backend::record`], after the work of every stream, whoever made it. It orders none of
+    /// them, and ruins any capture that is open.
+    fn record_everywhere(&self, event: RawEvent) -> Result<()>;
     /// Queues a device-side wait for the event's present record.
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
     /// Whether the event has finished, waiting at most `patience`. Zero only asks. Legal while

@@ -4,17 +4,18 @@ use std::cell::Cell;
 use std::panic::Location;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{Advice, Attempt, BlockId, Growth, PoolId, Request, StreamId};
+use ebbtide_core::{Advice, Attempt, BlockId, Growth, PoolId, Request, Stamp};
 
 use super::Shared;
 use super::reclaim::GRACE;
-use crate::backend::RawStream;
-use crate::{Error, OutOfMemory, Result, lock};
+use crate::{Error, OutOfMemory, Result, Stream, lock};
 
 /// Growth from this size up asks the device first, so that a request which cannot fit does not
 /// take all that is left before it fails.
 const ASK_FIRST_BYTES: u64 = 1 << 30;
 const SITES_IN_ERROR: usize = 5;
+/// The longest that the host waits for a pending block where the device must not.
+const HOST_PATIENCE: Duration = Duration::from_millis(500);
 
 thread_local! {
     static IN_HOOK: Cell<bool> = const { Cell::new(false) };
@@ -32,7 +33,7 @@ impl Shared {
     pub fn allocate_slowly(
         &self,
         request: &Request,
-        waiter: Option<(StreamId, RawStream)>,
+        waiter: Option<&Stream>,
     ) -> Result<(BlockId, u64)> {
         let mut swept = false;
         loop {
@@ -40,7 +41,9 @@ impl Shared {
                 return Ok(served);
             }
             if !std::mem::replace(&mut swept, true) {
-                self.sweep(GRACE)?;
+                // With no waits on the device, only this can reach what other streams hold.
+                let only_way = waiter.is_some_and(Stream::is_for_untracked_use);
+                self.sweep(if only_way { self.settings.deadline } else { GRACE })?;
             } else if !self.evict(request.bytes) {
                 return Err(self.out_of_memory(request));
             }
@@ -50,7 +53,7 @@ impl Shared {
     fn follow_advice(
         &self,
         request: &Request,
-        waiter: Option<(StreamId, RawStream)>,
+        waiter: Option<&Stream>,
     ) -> Result<Option<(BlockId, u64)>> {
         let mut attempt = Attempt::default();
         attempt.cannot_wait = waiter.is_none();
@@ -60,12 +63,10 @@ impl Shared {
             match advice {
                 Advice::Done(block, address) => return Ok(Some((block, address))),
                 Advice::Poll(work) => self.poll(&work, Duration::ZERO)?,
-                Advice::Wait(stamp) => match waiter.map(|waiter| self.order_after(waiter, stamp)) {
-                    Some(Ok(())) => {
-                        tracing::trace!(bytes = request.bytes, "inserted a wait to reuse a block");
-                        self.state().heap.count_inserted_wait();
-                    }
-                    None | Some(Err(Error::Capture(_))) => attempt.cannot_wait = true,
+                Advice::Wait(stamp) => match waiter.map(|waiter| self.wait_to_reuse(waiter, stamp))
+                {
+                    Some(Ok(true)) => {}
+                    None | Some(Ok(false) | Err(Error::Capture(_))) => attempt.cannot_wait = true,
                     Some(Err(error)) => return Err(error),
                 },
                 Advice::Grow(growth) => match self.map(growth)? {
@@ -90,6 +91,24 @@ impl Shared {
                 Advice::OutOfAddresses | Advice::Exhausted => return Ok(None),
             }
         }
+    }
+
+    /// Orders `stream` after work that holds a block back, and says whether it could.
+    fn wait_to_reuse(&self, stream: &Stream, work: Stamp) -> Result<bool> {
+        if !stream.is_for_untracked_use() {
+            stream.order_after(work)?;
+            tracing::trace!("inserted a wait to reuse a block");
+            self.state().heap.count_inserted_wait();
+            return Ok(true);
+        }
+        // The work may be a receive whose sender waits for this thread. That costs one wait.
+        let given_up_on = *lock(&stream.inner.given_up_on);
+        if given_up_on.is_some_and(|work| !self.state().heap.timeline.seen(work)) {
+            return Ok(false);
+        }
+        let finished = self.finishes(work, HOST_PATIENCE)?;
+        *lock(&stream.inner.given_up_on) = (!finished).then_some(work);
+        Ok(finished)
     }
 
     /// Grows a pool to `bytes`, at the cost of other pools' idle pages if need be.

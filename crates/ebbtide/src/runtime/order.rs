@@ -74,6 +74,9 @@ impl Shared {
     /// Records an event, unless the application is capturing the stream, where it would never
     /// fire. A capture can begin at any moment, hence the second look.
     fn record(&self, event: RawEvent, stream: &DeviceStream) -> Result<()> {
+        if stream.fences_device() {
+            return self.record_everywhere(event);
+        }
         let check = || match stream.is_watched() && self.backend.capture_id(stream.raw)?.is_some() {
             true => Err(capturing()),
             false => Ok(()),
@@ -81,6 +84,22 @@ impl Shared {
         check()?;
         self.backend.record(event, stream.raw)?;
         check()
+    }
+
+    fn record_everywhere(&self, event: RawEvent) -> Result<()> {
+        let state = self.state();
+        let timeline = &state.heap.timeline;
+        if timeline.streams().any(|stream| timeline.is_capturing(stream)) {
+            return Err(capturing());
+        }
+        let streams: Vec<_> = state.streams.iter().filter_map(|slot| slot.device.clone()).collect();
+        drop(state);
+        for stream in streams.iter().filter(|stream| stream.is_watched()) {
+            if self.backend.capture_id(stream.raw)?.is_some() {
+                return Err(capturing());
+            }
+        }
+        self.backend.record_everywhere(event)
     }
 
     /// Adds to the pool an event whose fence has finished, or else new ones.

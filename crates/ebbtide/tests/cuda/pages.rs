@@ -55,3 +55,24 @@ fn waking_beside_a_busy_stream_leaves_one_thread_however_many_pages() -> Outcome
         Ok(())
     })
 }
+
+/// With one GPU it is shared with its owner, which makes the same calls.
+#[test]
+#[ignore = "needs a GPU"]
+fn another_gpu_can_use_pages_from_before_and_after_the_sharing() -> Outcome {
+    let (runtime, count) = (on_gpu().open()?, ebbtide::cuda::device_count()?);
+    let stream = runtime.stream()?;
+    let before = stream.alloc::<u8>(8 * MIB as usize)?;
+    runtime.share_memory_with(count - 1)?;
+    let after = stream.alloc::<u8>(64 * MIB as usize)?;
+    runtime.cuda_context()?.bind_to_thread()?;
+    for address in [before.address(), after.address() + 63 * MIB] {
+        let (kind, mut flags) = (sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, 0);
+        let location = [kind, count as i32 - 1];
+        // SAFETY: a location is a kind and a device, and both pointers are valid for the call.
+        unsafe { sys::cuMemGetAccess(&mut flags, location.as_ptr().cast(), address) }.result()?;
+        assert_eq!(flags, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64);
+    }
+    assert!(runtime.share_memory_with(count).is_err());
+    Ok(())
+}

@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 
 use ebbtide::{CommId, Communicator, Runtime};
 
-use crate::Outcome;
+use crate::{Outcome, on_gpu};
 
 const PATIENCE: Duration = Duration::from_secs(40);
 
@@ -17,6 +17,10 @@ pub struct Process {
     pub world: usize,
     /// Shared by the test's processes.
     pub folder: PathBuf,
+}
+
+pub fn uses_p2p() -> bool {
+    env::var("TEST_TRANSPORT").is_ok_and(|transport| transport == "p2p")
 }
 
 /// `body` must be a closure written in the test itself: its type gives the test's name.
@@ -37,17 +41,16 @@ pub fn in_processes(
     let folder = tempfile::tempdir()?;
     let mut children = Vec::new();
     for rank in 0..world {
-        let child = Command::new(env::current_exe()?)
-            .args([test, "--exact", "--include-ignored", "--nocapture"])
-            .env("TEST_RANK", rank.to_string())
-            .env("TEST_FOLDER", folder.path())
-            // NCCL allows two ranks on one GPU only if it takes them for two machines.
-            .env("NCCL_HOSTID", format!("test-host-{rank}"))
-            .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")])
-            .envs(variables.iter().copied())
-            .stdout(Stdio::null())
-            .spawn()?;
-        children.push(child);
+        let mut child = Command::new(env::current_exe()?);
+        child.args([test, "--exact", "--include-ignored", "--nocapture"]);
+        child.env("TEST_RANK", rank.to_string()).env("TEST_FOLDER", folder.path());
+        match uses_p2p() {
+            true => child.env("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+            // NCCL takes them for two machines.
+            false => child.env("NCCL_HOSTID", format!("test-host-{rank}")),
+        };
+        child.envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        children.push(child.envs(variables.iter().copied()).stdout(Stdio::null()).spawn()?);
     }
     for (rank, mut child) in children.into_iter().enumerate() {
         let status = wait_for(|| child.try_wait().ok().flatten());
@@ -59,6 +62,11 @@ pub fn in_processes(
 }
 
 impl Process {
+    /// On a GPU of its own, if there are enough.
+    pub fn open(&self) -> Outcome<Runtime> {
+        Ok(on_gpu().device(self.rank % ebbtide::cuda::device_count()?).open()?)
+    }
+
     pub fn join(&self, runtime: &Runtime, name: &str) -> Outcome<Communicator> {
         if self.rank == 0 {
             self.post(name, &CommId::new(runtime)?.to_bytes())?;
@@ -73,13 +81,13 @@ impl Process {
         (0..self.world).try_for_each(|rank| self.fetch(&format!("{place}-{rank}")).map(drop))
     }
 
-    fn post(&self, name: &str, contents: &[u8]) -> Outcome {
+    pub fn post(&self, name: &str, contents: &[u8]) -> Outcome {
         let draft = self.folder.join(format!("draft-{}", self.rank));
         fs::write(&draft, contents)?;
         Ok(fs::rename(draft, self.folder.join(name))?)
     }
 
-    fn fetch(&self, name: &str) -> Outcome<Vec<u8>> {
+    pub fn fetch(&self, name: &str) -> Outcome<Vec<u8>> {
         let contents = wait_for(|| fs::read(self.folder.join(name)).ok());
         Ok(contents.ok_or(format!("no process posted {name}"))?)
     }

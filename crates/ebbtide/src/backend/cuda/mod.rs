@@ -93,6 +93,11 @@ impl CudaBackend {
         &self.meter
     }
 
+    pub fn share_pages_with(&self, ordinal: usize) -> Result<()> {
+        let number = i32::try_from(ordinal).unwrap_or(i32::MAX);
+        self.pages.share_with(result::device::get(number).map_err(during("cuDeviceGet"))?)
+    }
+
     pub fn stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
         self.streams.get(stream)
     }
@@ -178,6 +183,12 @@ impl Backend for CudaBackend {
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let _entered = self.context.enter()?;
         streams::record(event, stream)
+    }
+
+    fn record_everywhere(&self, event: RawEvent) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: both handles are alive, and the event is the context's.
+        unsafe { driver!(cuCtxRecordEvent(self.context().cu_ctx(), event.cuda())) }
     }
 
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {

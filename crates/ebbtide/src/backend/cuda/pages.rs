@@ -1,15 +1,43 @@
 //! Virtual memory management: addresses, physical pages and mappings.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::context::{Context, check, driver};
 use crate::backend::PageHandle;
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 pub(super) struct Pages {
     context: Context,
     /// Whether a network card can reach pages that are made for it.
     rdma: bool,
+    sharing: Mutex<Sharing>,
+}
+
+struct Sharing {
+    /// The GPUs that can use the pages, the owner first.
+    devices: Vec<sys::CUdevice>,
+    /// The size of each mapping, by its address.
+    mappings: BTreeMap<u64, u64>,
+}
+
+fn location(device: sys::CUdevice) -> sys::CUmemLocation {
+    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+    // SAFETY: a location is a kind and a device in every CUDA version. The second field's name is
+    // not stable: it moved into a union in 13.2.
+    unsafe { std::mem::transmute([kind, device]) }
+}
+
+fn access_for(device: sys::CUdevice) -> sys::CUmemAccessDesc {
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    sys::CUmemAccessDesc { location: location(device), flags }
+}
+
+fn set_access(address: u64, bytes: u64, access: &[sys::CUmemAccessDesc]) -> Result<()> {
+    // SAFETY: the pointer is to that many descriptors.
+    unsafe { driver!(cuMemSetAccess(address, bytes as usize, access.as_ptr(), access.len())) }
 }
 
 impl Pages {
@@ -20,20 +48,15 @@ impl Pages {
         }
         let rdma =
             context.has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
-        Ok(Self { context: context.clone(), rdma })
-    }
-
-    fn location(&self) -> sys::CUmemLocation {
-        let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-        // SAFETY: a location is a kind and a device in every CUDA version. The second field's
-        // name is not stable: it moved into a union in 13.2.
-        unsafe { std::mem::transmute([kind, self.context.cudarc().cu_device()]) }
+        let sharing =
+            Sharing { devices: vec![context.cudarc().cu_device()], mappings: BTreeMap::new() };
+        Ok(Self { context: context.clone(), rdma, sharing: Mutex::new(sharing) })
     }
 
     fn properties(&self) -> sys::CUmemAllocationProp {
         let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: self.location(),
+            location: location(self.context.cudarc().cu_device()),
             // SAFETY: zero is a valid value of each field, and asks for nothing special.
             ..unsafe { std::mem::zeroed() }
         };
@@ -112,22 +135,36 @@ impl Pages {
     pub fn map(&self, address: u64, bytes: u64, page: PageHandle) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
         // SAFETY: the handle is alive, and the driver refuses addresses not reserved and vacant.
-        unsafe { driver!(cuMemMap(address, bytes as usize, 0, page.0, 0)) }
+        unsafe { driver!(cuMemMap(address, bytes as usize, 0, page.0, 0)) }?;
+        lock(&self.sharing).mappings.insert(address, bytes);
+        Ok(())
     }
 
     pub fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        let access = sys::CUmemAccessDesc {
-            location: self.location(),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        // SAFETY: the pointer is to one descriptor.
-        unsafe { driver!(cuMemSetAccess(address, bytes as usize, &access, 1)) }
+        let access: Vec<_> = lock(&self.sharing).devices.iter().copied().map(access_for).collect();
+        set_access(address, bytes, &access)
+    }
+
+    /// Lets a GPU use every mapping, now and later.
+    pub fn share_with(&self, device: sys::CUdevice) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        // Held throughout, so that no mapping goes meanwhile or is left out.
+        let mut sharing = lock(&self.sharing);
+        for (&address, &bytes) in &sharing.mappings {
+            set_access(address, bytes, &[access_for(device)])?;
+        }
+        if !sharing.devices.contains(&device) {
+            sharing.devices.push(device);
+        }
+        Ok(())
     }
 
     pub fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
+        lock(&self.sharing).mappings.remove(&address);
         // SAFETY: the runtime unmaps only after the host has seen the last use finish.
         unsafe { driver!(cuMemUnmap(address, bytes as usize)) }
+            .inspect_err(|_| _ = lock(&self.sharing).mappings.insert(address, bytes))
     }
 }

@@ -12,8 +12,8 @@ mod threads;
 mod transport;
 mod worker;
 
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::{Duration, Instant};
 
 pub(crate) use link::link_over;
 pub use transport::Transport;
@@ -33,7 +33,9 @@ const STAGING_BYTES: usize = 1 << 30;
 pub(crate) struct HostBackend {
     device: Device,
     memory: Mutex<Memory>,
-    events: Mutex<Handles<Option<Mark>>>,
+    /// A stream's worker lasts until it has run what was queued.
+    workers: Mutex<Vec<Weak<Worker>>>,
+    events: Mutex<Handles<Vec<Mark>>>,
     graphs: Mutex<Handles<Arc<Recording>>>,
     staged_bytes: Arc<Monitor<usize>>,
 }
@@ -52,6 +54,13 @@ impl Drop for Staged {
 
 fn unknown(kind: &str, handle: u64) -> Error {
     Error::InvalidArgument(format!("no host {kind} {handle}"))
+}
+
+fn all_reached(marks: &[Mark], patience: Duration) -> Result<bool> {
+    let began = Instant::now();
+    marks.iter().try_fold(true, |so_far, mark| {
+        Ok(so_far && mark.reached(patience.saturating_sub(began.elapsed()))?)
+    })
 }
 
 /// Doubles what is filled, which is fast even in a build that is not optimised.
@@ -77,6 +86,7 @@ impl HostBackend {
                 granularity: GRANULARITY,
             },
             memory: Mutex::new(Memory::new(total_bytes)?),
+            workers: Mutex::default(),
             events: Mutex::default(),
             graphs: Mutex::default(),
             staged_bytes: Arc::default(),
@@ -90,9 +100,14 @@ impl HostBackend {
         Ok(())
     }
 
-    fn mark_of(&self, event: RawEvent) -> Result<Option<Mark>> {
-        let mark = lock(&self.events).get(event.0).cloned();
-        mark.ok_or_else(|| unknown("event", event.0))
+    fn marks_of(&self, event: RawEvent) -> Result<Vec<Mark>> {
+        let marks = lock(&self.events).get(event.0).cloned();
+        marks.ok_or_else(|| unknown("event", event.0))
+    }
+
+    fn set_marks(&self, event: RawEvent, marks: Vec<Mark>) -> Result<()> {
+        *lock(&self.events).get_mut(event.0).ok_or_else(|| unknown("event", event.0))? = marks;
+        Ok(())
     }
 }
 
@@ -135,7 +150,10 @@ impl Backend for HostBackend {
     }
 
     fn create_stream(&self, _urgent: bool) -> Result<RawStream> {
-        Worker::start()
+        let (stream, mut workers) = (Worker::start()?, lock(&self.workers));
+        workers.retain(|worker| worker.strong_count() > 0);
+        workers.push(Arc::downgrade(&Worker::of(stream)?));
+        Ok(stream)
     }
 
     fn destroy_stream(&self, stream: RawStream) {
@@ -143,7 +161,7 @@ impl Backend for HostBackend {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        Ok(RawEvent(lock(&self.events).insert(None)))
+        Ok(RawEvent(lock(&self.events).insert(Vec::new())))
     }
 
     fn destroy_event(&self, event: RawEvent) {
@@ -151,25 +169,29 @@ impl Backend for HostBackend {
     }
 
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let mark = Worker::of(stream)?.mark()?;
-        let mut events = lock(&self.events);
-        *events.get_mut(event.0).ok_or_else(|| unknown("event", event.0))? = Some(mark);
-        Ok(())
+        self.set_marks(event, vec![Worker::of(stream)?.mark()?])
+    }
+
+    fn record_everywhere(&self, event: RawEvent) -> Result<()> {
+        let workers: Vec<_> = lock(&self.workers).iter().filter_map(Weak::upgrade).collect();
+        let busy = workers.into_iter().map(Worker::mark).filter(|mark| {
+            // A mark keeps its worker listed.
+            !mark.as_ref().is_ok_and(|mark| matches!(mark.reached(Duration::ZERO), Ok(true)))
+        });
+        self.set_marks(event, busy.collect::<Result<_>>()?)
     }
 
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        let Some(mark) = self.mark_of(event)? else {
-            return Ok(());
-        };
+        let marks = self.marks_of(event)?;
         let wait = move || {
-            while !mark.reached(Duration::from_secs(3600))? {}
+            while !all_reached(&marks, Duration::from_secs(3600))? {}
             Ok(())
         };
         Worker::of(stream)?.submit_once("a wait for an event", Box::new(wait))
     }
 
     fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
-        self.mark_of(event)?.map_or(Ok(true), |mark| mark.reached(patience))
+        all_reached(&self.marks_of(event)?, patience)
     }
 
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {

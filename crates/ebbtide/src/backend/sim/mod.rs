@@ -156,6 +156,17 @@ impl Backend for SimBackend {
         })
     }
 
+    fn record_everywhere(&self, RawEvent(handle): RawEvent) -> Result<()> {
+        self.machine.call(CallKind::Record, |state| {
+            if state.streams.values().any(|stream| stream.capture.is_some()) {
+                return Err(Violation::misuse("a fence over every stream ruined a capture"));
+            }
+            let point = state.events.get_mut(handle);
+            *point.ok_or_else(|| unknown("event", handle))? = state.timeline.everything();
+            Ok(())
+        })
+    }
+
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         self.machine.call(CallKind::Wait, |state| {
             let lane = state.lane_for("an event was awaited", stream)?;

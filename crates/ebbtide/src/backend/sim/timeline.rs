@@ -87,6 +87,11 @@ impl Timeline {
         &self.lanes[lane]
     }
 
+    /// The point after all the work so far.
+    pub fn everything(&self) -> Clock {
+        Clock(self.lanes.iter().enumerate().map(|(lane, clock)| clock.get(lane)).collect())
+    }
+
     /// A new stream must inherit no ordering, so it takes over only a lane that has drained.
     pub fn open_lane(&mut self) -> usize {
         let drained = |&lane: &usize| self.seen.includes_all(&self.lanes[lane]);

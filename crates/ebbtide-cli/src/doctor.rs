@@ -112,6 +112,11 @@ fn self_test(rank: &Rank) -> Result<(String, String)> {
         format!("{checked}: allocation, GEMMs, all-reduces and a graph"),
         format!("backend: {backend} ({})", runtime.backend_reason()),
     ];
+    let addresses = runtime.address_range();
+    let room = addresses.end - addresses.start;
+    if room < runtime.device().total_bytes {
+        lines.push(format!("address space: only {} MiB for rank 0; see `ulimit -v`", room >> 20));
+    }
     lines.extend(rank.transport().map(|transport| format!("transport: {transport} (shared GPU)")));
     lines.extend(rank.placements().iter().map(|place| format!("rank {}: {place}", place.rank)));
     Ok((lines.join("\n"), runtime.account()?.to_string()))

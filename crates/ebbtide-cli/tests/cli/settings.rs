@@ -1,4 +1,6 @@
-use crate::{TINY, ebbtide, refused, stderr, succeeds};
+use std::process::Command;
+
+use crate::{BINARY, TINY, ebbtide, refused, stderr, succeeds};
 
 #[test]
 fn config_shows_each_value_and_its_source() {
@@ -39,4 +41,27 @@ fn doctor_without_a_gpu_says_what_is_missing_and_succeeds() {
     ] {
         assert!(report.contains(words), "{words}: {report}");
     }
+}
+
+/// `ebbtide doctor` on the host, in a shell that limits address space to `kib`.
+fn doctor_within(kib: u64, ranks: usize) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("ulimit -v {kib} && exec \"$@\""), "sh", BINARY, "doctor"]);
+    shell.args(["--backend", "host", "--ranks", &ranks.to_string()]).env_remove("EBBTIDE_CONF");
+    shell
+}
+
+#[test]
+fn ranks_share_a_limited_address_space() {
+    for (kib, ranks) in [(16_000_000, 2), (16_000_000, 4), (2_000_000, 1)] {
+        let report = succeeds(&mut doctor_within(kib, ranks));
+        assert!(report.contains("passed"), "{report}");
+    }
+}
+
+#[test]
+fn too_little_address_space_names_the_limit() {
+    let output = doctor_within(250_000, 1).output().unwrap();
+    let message = stderr(&output);
+    assert!(output.status.code() == Some(1) && message.contains("ulimit -v"), "{message}");
 }

@@ -18,6 +18,8 @@ use crate::{BackendKind, Error, Result, Settings};
 /// Addresses reserved for each byte of the device. Moved pages need new ones while their old ones
 /// wait to be unmapped.
 const ADDRESSES_PER_BYTE: u64 = 16;
+/// With less address space than this, a runtime's threads would fail to start.
+const FEWEST_ADDRESSES: u64 = 256 << 20;
 
 /// Configures and opens a [`Runtime`]. `EBBTIDE_CONF` overrides the settings given here.
 #[derive(Clone, Debug, Default)]
@@ -92,7 +94,7 @@ impl Builder {
             limit: settings.limit.unwrap_or(u64::MAX).min(device.total_bytes),
             pending_budget: settings.pending_budget.unwrap_or(u64::MAX),
         };
-        let addresses = reserve_addresses(&*backend)?;
+        let addresses = reserve_addresses(&*backend, policy.limit)?;
         let (stop, stopped) = mpsc::channel();
         let shared = Arc::new(Shared {
             state: StateLock::new(State::new(Heap::new(addresses.clone(), policy))),
@@ -144,11 +146,28 @@ impl Builder {
     }
 }
 
-/// Settles for fewer addresses where the process is short of them.
-fn reserve_addresses(backend: &dyn Backend) -> Result<Range<u64>> {
+/// Settles for fewer addresses where the process is short of them. The heap can hold `capacity`.
+fn reserve_addresses(backend: &dyn Backend, capacity: u64) -> Result<Range<u64>> {
+    // Ranks open at once, and each must see what the others have taken.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let device = backend.device();
-    let mut pages =
-        (device.total_bytes.saturating_mul(ADDRESSES_PER_BYTE) / device.granularity).max(1);
+    let mut bytes = device.total_bytes.saturating_mul(ADDRESSES_PER_BYTE);
+    // A simulated device's addresses are only numbers.
+    if let Some(left) = addresses_left().filter(|_| device.backend != BackendKind::Sim) {
+        let shortage = format!("`ulimit -v` leaves {} MiB of address space", left >> 20);
+        if left < FEWEST_ADDRESSES {
+            let message = format!("{shortage}; a runtime needs {} MiB", FEWEST_ADDRESSES >> 20);
+            return Err(Error::Driver { call: "mmap", code: libc::ENOMEM, message });
+        }
+        // Threads, `malloc` and other runtimes need theirs, so over half is only for a full heap.
+        let full = if capacity <= left - left / 8 { capacity } else { 0 };
+        bytes = bytes.min(full.max(left / 2));
+        if bytes < capacity {
+            tracing::warn!("{shortage}, so this runtime can hold only {} MiB", bytes >> 20);
+        }
+    }
+    let mut pages = (bytes / device.granularity).max(1);
     loop {
         let bytes = pages * device.granularity;
         match backend.reserve_addresses(bytes) {
@@ -157,4 +176,17 @@ fn reserve_addresses(backend: &dyn Backend) -> Result<Range<u64>> {
             Err(_) => pages /= 2,
         }
     }
+}
+
+/// What `ulimit -v` still allows this process, if it is set.
+fn addresses_left() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is valid for the call to write.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    if limit.rlim_cur == libc::RLIM_INFINITY {
+        return None;
+    }
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmSize:"))?;
+    Some(limit.rlim_cur.saturating_sub(crate::parse_size(size).ok()?))
 }

@@ -4,6 +4,7 @@
 //! walks those lists in a loop written in its own language, so no call is timed across a language border.
 
 pub mod allocators;
+pub mod footprint;
 pub mod measure;
 pub mod report;
 pub mod script;

@@ -1,4 +1,4 @@
-//! What is played: recorded traces, and generated loads on streams, threads and holes.
+//! What is played: recorded traces, and generated loads on streams, threads, holes and lifetimes.
 
 use std::path::Path;
 
@@ -24,6 +24,8 @@ pub enum Family {
     Threads,
     /// Small requests among 100 and among 100,000 holes.
     Holes,
+    /// Blocks that outlive their neighbours: small ones between large ones, and at random.
+    Lifetimes,
 }
 
 /// One script for each thread.
@@ -64,6 +66,11 @@ impl Workload {
             Family::Streams => vec![Self::turns(4), Self::hand_over()],
             Family::Threads => vec![Self::threads(8)],
             Family::Holes => vec![Self::holes(100), Self::holes(100_000)],
+            Family::Lifetimes => vec![
+                Self::survivors("survivors", |_| 4 * KIB),
+                Self::survivors("mixed_survivors", |rng| size(rng, 256, 4 * MIB)),
+                Self::random_lifetimes(),
+            ],
         }
     }
 
@@ -117,6 +124,30 @@ impl Workload {
         let timed = start..recorder.recorded();
         recorder.free_all(walls);
         Self::new(&format!("{count}_holes"), Family::Holes, vec![recorder.finish_timing(timed)])
+    }
+
+    /// A small block outlives each large one, and then one request wants all that the large ones had.
+    fn survivors(name: &str, small: fn(&mut Rng) -> u64) -> Self {
+        const PAIRS: u64 = 160;
+        const LARGE: u64 = 12 * MIB;
+        let (mut recorder, mut rng) = (Recorder::default(), Rng::with_seed(6));
+        let (large, survivors): (Vec<_>, Vec<_>) = (0..PAIRS)
+            .map(|_| (recorder.allocate(LARGE, 0), recorder.allocate(small(&mut rng), 0)))
+            .unzip();
+        recorder.free_all(large);
+        let whole = recorder.allocate(PAIRS * LARGE, 0);
+        recorder.free(whole);
+        recorder.free_all(survivors);
+        Self::new(name, Family::Lifetimes, vec![recorder.finish()])
+    }
+
+    /// A thousand blocks of all sizes, replaced at random.
+    fn random_lifetimes() -> Self {
+        let (mut recorder, mut rng) = (Recorder::default(), Rng::with_seed(7));
+        churn(&mut recorder, 20_000, 1000, |recorder| {
+            recorder.allocate(size(&mut rng, 256, 64 * MIB), 0)
+        });
+        Self::new("random_lifetimes", Family::Lifetimes, vec![recorder.finish()])
     }
 
     /// The calls in one pass, over all threads.

@@ -1,0 +1,63 @@
+//! Upper bounds on reserved over live bytes, on the simulator with default settings.
+//!
+//! Each bound is the measured ratio, rounded up to three decimals. Lower it when the ratio falls;
+//! `-- --nocapture` prints them all. `8_threads` has none, since its peak depends on the scheduler.
+
+use std::path::Path;
+
+use clap::ValueEnum;
+use ebbtide::{BackendKind, Runtime};
+use ebbtide_benches::Workload;
+use ebbtide_benches::allocators::Ours;
+use ebbtide_benches::footprint::reserved_over_live;
+use ebbtide_benches::workloads::Family;
+
+const PASSES: usize = 10;
+
+macro_rules! bounds {
+    ($($test:ident: $workload:expr => $first:literal, $settled:literal;)*) => {$(
+        #[test]
+        fn $test() {
+            assert_at_most(&$workload, $first, $settled);
+        }
+    )*};
+}
+
+// After the first pass, and after all of them.
+bounds! {
+    dynamic_batching: trace("dynamic_batching") => 1.013, 1.016;
+    gpt2_checkpointing: trace("gpt2_checkpointing") => 1.036, 1.045;
+    kv_churn: trace("kv_churn") => 1.030, 1.045;
+    llama8b_serve: trace("llama8b_serve") => 1.026, 1.026;
+    moe_serve: trace("moe_serve") => 1.011, 1.014;
+    resnet50_batches: trace("resnet50_batches") => 1.008, 1.017;
+    rl_episode: trace("rl_episode") => 1.006, 1.008;
+    hf_llama_generate: trace("extra/hf_llama_generate") => 1.055, 1.055;
+    four_streams: generated("4_streams") => 1.002, 1.002;
+    hand_over: generated("hand_over") => 1.153, 1.220;
+    few_holes: generated("100_holes") => 4.098, 4.098;
+    many_holes: generated("100000_holes") => 1.050, 1.050;
+    survivors: generated("survivors") => 1.857, 1.857;
+    mixed_survivors: generated("mixed_survivors") => 1.826, 1.826;
+    random_lifetimes: generated("random_lifetimes") => 1.195, 1.195;
+}
+
+fn trace(name: &str) -> Workload {
+    Workload::from_trace(Path::new(&format!("traces/{name}.pickle.gz"))).unwrap()
+}
+
+fn generated(name: &str) -> Workload {
+    let mut all = Family::value_variants().iter().flat_map(|&family| Workload::generated(family));
+    all.find(|workload| workload.name == name).unwrap()
+}
+
+fn assert_at_most(workload: &Workload, first_bound: f64, settled_bound: f64) {
+    let runtime = Runtime::builder().backend(BackendKind::Sim).open().unwrap();
+    let ratios =
+        reserved_over_live(workload, Ours::new(runtime, workload).unwrap(), PASSES).unwrap();
+    let (first, settled) = (ratios[0], ratios[PASSES - 1]);
+    println!("{}: {first:.5} at first, {settled:.5} after {PASSES} passes", workload.name);
+    assert!(first >= 1.0, "less was reserved than was live");
+    assert!(first <= first_bound, "the first pass is over {first_bound}");
+    assert!(settled <= settled_bound, "a later pass is over {settled_bound}");
+}

@@ -27,6 +27,23 @@ fn a_misspelt_variable_gets_one_warning() {
 }
 
 #[test]
+fn a_key_of_pytorch_exits_2_and_says_whose_it_is() {
+    refused(ebbtide("config").env("EBBTIDE_CONF", "expandable_segments:True"), "PyTorch's");
+}
+
+#[test]
+fn a_size_with_no_unit_gets_a_warning_in_the_table_and_in_the_log() {
+    for arguments in ["config", "doctor --backend host"] {
+        let report = succeeds(ebbtide(arguments).env("EBBTIDE_CONF", "headroom:512"));
+        assert_eq!(report.matches("add a unit").count(), 1, "{report}");
+    }
+    let mut opening = ebbtide(TINY);
+    opening.env("EBBTIDE_CONF", "headroom:512").env("RUST_LOG", "warn");
+    let log = stderr(&opening.output().unwrap());
+    assert!(log.contains("add a unit"), "{log}");
+}
+
+#[test]
 fn doctor_without_a_gpu_says_what_is_missing_and_succeeds() {
     let report = succeeds(ebbtide("doctor").env("CUDA_VISIBLE_DEVICES", ""));
     for words in [

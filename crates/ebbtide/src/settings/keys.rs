@@ -1,7 +1,7 @@
 //! Each key: what it means, what it accepts and how it is shown.
 
-use super::Settings;
 use super::values::{self, GIB, MIB, or, quoted, show_duration, show_or, show_size};
+use super::{Settings, pytorch};
 
 pub(super) struct Key {
     pub name: &'static str,
@@ -9,6 +9,24 @@ pub(super) struct Key {
     /// Fails with a description of what it accepts.
     pub read: fn(&mut Settings, &str) -> Result<(), &'static str>,
     pub show: fn(&Settings) -> String,
+}
+
+impl Key {
+    /// A warning if `text`, which this key accepts, looks like a size whose unit was forgotten.
+    pub fn missing_unit(&self, text: &str) -> Option<String> {
+        let bare =
+            !text.ends_with(char::is_alphabetic) && text.contains(|c| matches!(c, '1'..='9'));
+        // Programs pass exact counts of bytes, and nobody means a million MiB.
+        let slip = bare
+            && values::size(text).is_some_and(|bytes| bytes < MIB)
+            && (self.read)(&mut Settings::default(), &format!("{text}MiB")).is_ok();
+        slip.then(|| {
+            let (name, value) = (self.name, quoted(text));
+            format!(
+                "`{name}` is {value}, which counts as bytes; add a unit, as in {text}MiB or {text}B"
+            )
+        })
+    }
 }
 
 macro_rules! key {
@@ -68,7 +86,7 @@ pub(super) const KEYS: [Key; 12] = [
             .ok()
             .filter(|steps: &u32| steps.is_power_of_two() && *steps <= 1024)),
         show_or("off", |steps: u32| steps.to_string()),
-        "`off`, or one power of two from 1 to 1024"
+        "`off`, or one power of two from 1 to 1024 (PyTorch's list by size is not accepted)"
     ),
     key!(
         idle_release,
@@ -115,14 +133,11 @@ pub(super) const KEYS: [Key; 12] = [
 ];
 
 /// Names that other libraries use for the same things.
-const SYNONYMS: [(&str, &str); 7] = [
+const SYNONYMS: [(&str, &str); 4] = [
     ("timeout", "deadline"),
     ("max_memory", "limit"),
     ("memory_limit", "limit"),
-    ("per_process_memory_fraction", "limit"),
-    ("garbage_collection_threshold", "idle_release"),
     ("release_threshold", "idle_release"),
-    ("large_segment_size_mb", "page_size"),
 ];
 
 /// The key's index in [`KEYS`], or a message that suggests the nearest.
@@ -130,17 +145,17 @@ pub(super) fn find(name: &str) -> Result<usize, String> {
     if let Some(index) = KEYS.iter().position(|key| key.name == name) {
         return Ok(index);
     }
-    let advice = match nearest(name) {
+    let plain = name.chars().take(64).collect::<String>().to_lowercase();
+    let advice = pytorch::advice(&plain).unwrap_or_else(|| match nearest(&plain) {
         Some(key) => format!("did you mean `{key}`?"),
         None => format!("the settings are {}", KEYS.map(|key| key.name).join(", ")),
-    };
+    });
     Err(format!("unknown setting {}; {advice}", quoted(name)))
 }
 
 fn nearest(name: &str) -> Option<&'static str> {
-    let name = name.chars().take(64).collect::<String>().to_lowercase();
     (KEYS.iter().map(|key| (key.name, key.name)).chain(SYNONYMS))
-        .map(|(spelling, key)| (strsim::jaro_winkler(&name, spelling), key))
+        .map(|(spelling, key)| (strsim::jaro_winkler(name, spelling), key))
         .filter(|(likeness, _)| *likeness > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, key)| key)

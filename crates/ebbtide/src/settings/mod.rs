@@ -2,6 +2,7 @@
 
 mod environment;
 mod keys;
+mod pytorch;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -46,6 +47,7 @@ pub struct Settings {
     pub(crate) check_collectives: bool,
     pub(crate) headroom: u64,
     sources: [SettingSource; KEYS.len()],
+    warnings: [Option<String>; KEYS.len()],
 }
 
 /// Where a setting's value came from.
@@ -90,6 +92,7 @@ impl Default for Settings {
             check_collectives: false,
             headroom: 2 * GIB,
             sources: [SettingSource::Default; _],
+            warnings: [const { None }; _],
         }
     }
 }
@@ -128,7 +131,8 @@ impl Settings {
         self.pending_budget
     }
 
-    /// Every setting, with its value and where that came from. `Display` shows them as a table.
+    /// Every setting, with its value and where that came from. `Display` shows them as a table,
+    /// and below it a warning for each small size that has no unit.
     pub fn entries(&self) -> Vec<SettingEntry> {
         (KEYS.iter().zip(self.sources))
             .map(|(key, source)| SettingEntry {
@@ -152,7 +156,16 @@ impl Settings {
             tracing::warn!("{warning}");
         }
         let text = std::env::var_os(environment::CONF).unwrap_or_default();
-        self.under(&text.to_string_lossy())
+        let settings = self.under(&text.to_string_lossy())?;
+        for warning in settings.warnings() {
+            tracing::warn!("{warning}");
+        }
+        Ok(settings)
+    }
+
+    /// One for each value that is valid but looks like a slip.
+    fn warnings(&self) -> Vec<&str> {
+        self.warnings.iter().filter_map(Option::as_deref).collect()
     }
 
     fn under(mut self, text: &str) -> Result<Self> {
@@ -180,6 +193,7 @@ impl Settings {
             format!("bad value {} for `{}`: expected {expected}", quoted(value), key.name)
         })?;
         self.sources[index] = source;
+        self.warnings[index] = key.missing_unit(value);
         Ok(())
     }
 
@@ -216,6 +230,6 @@ impl fmt::Display for Settings {
             let SettingEntry { key, value, source, about } = entry;
             write!(f, "\n{key:<25} {value:<9} {source:<13} {about}")?;
         }
-        Ok(())
+        self.warnings().iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
     }
 }

@@ -192,3 +192,55 @@ fn random_text_gives_valid_settings_that_read_back_or_a_short_clean_error() {
     }
     assert!(accepted > 500, "only {accepted} texts were valid");
 }
+
+#[test]
+fn a_key_of_pytorch_is_named_as_such_with_what_to_do() {
+    for (text, advice) in [
+        ("expandable_segments:True", "leave it out"),
+        ("Max_Split_Size_MB:128", "leave it out"),
+        ("expandable_segment:True", "`expandable_segments`"),
+        ("limit:1G,garbage_collection_threshold:0.8", "use `idle_release`"),
+        ("per_process_memory_fraction:0.5", "use `limit`"),
+        ("large_segment_size_mb:32", "use `page_size`"),
+        ("backend:cudaMallocAsync", "--backend"),
+        ("pinned_num_register_threads:8", "PYTORCH_CUDA_ALLOC_CONF"),
+        ("roundup_power2_divisions:[256:1,>:2]", "one power of two"),
+    ] {
+        let message = refusal(text);
+        assert!(message.contains("PyTorch's") && message.contains(advice), "{text}: {message}");
+    }
+    assert!(!refusal("limt:1G").contains("PyTorch"));
+}
+
+#[test]
+fn a_small_size_with_no_unit_is_bytes_and_gets_a_warning() {
+    let settings = read("headroom:512").unwrap();
+    assert_eq!(settings.headroom, 512);
+    let warning = "`headroom` is \"512\", which counts as bytes; add a unit, as in 512MiB or 512B";
+    assert_eq!(settings.warnings(), [warning]);
+    for text in ["reserve:8", "reserve:0.1", "pending_budget: 32", "headroom:81920"] {
+        assert_eq!(read(text).unwrap().warnings().len(), 1, "{text}");
+    }
+}
+
+#[test]
+fn a_size_that_can_only_mean_bytes_gets_no_warning() {
+    for text in [
+        "headroom:0",
+        "headroom:512B",
+        "headroom:1048576",
+        "limit:75161927680",
+        "round_to:512",
+        "roundup_power2_divisions:4,check_collectives:1",
+    ] {
+        assert_eq!(read(text).unwrap().warnings(), [""; 0], "{text}");
+    }
+}
+
+#[test]
+fn a_warning_lasts_as_long_as_its_value() {
+    let mut settings = Settings::default();
+    settings.set("headroom", "512").unwrap();
+    assert_eq!(settings.clone().under("reserve:2M").unwrap().warnings().len(), 1);
+    assert_eq!(settings.under("headroom:512M").unwrap().warnings(), [""; 0]);
+}

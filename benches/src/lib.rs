@@ -8,6 +8,7 @@ pub mod footprint;
 pub mod measure;
 pub mod report;
 pub mod script;
+mod spread;
 mod table;
 pub mod workloads;
 

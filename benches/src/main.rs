@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use ebbtide::{BackendKind, Runtime};
 use ebbtide_benches::Workload;
-use ebbtide_benches::allocators::{Contender, Ours, PeerLibrary};
+use ebbtide_benches::allocators::{CInterface, Contender, Ours, PeerLibrary};
 use ebbtide_benches::measure::{Effort, measure};
 use ebbtide_benches::report::{Machine, Report, Row};
 use ebbtide_benches::workloads::Family;
@@ -31,15 +31,21 @@ struct Arguments {
     /// The workloads to play [default: all]
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Family>,
+    /// Of those, the ones with these names in the report [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    only: Vec<String>,
     /// ebbtide's backend. The peers need cuda.
     #[arg(long, default_value = "cuda")]
     backend: BackendKind,
     /// The folder that benches/peers/build.sh filled.
     #[arg(long, value_name = "FOLDER", default_value = "target/peers")]
     peers: PathBuf,
-    /// How many times each trace is played on an empty allocator.
+    /// How many times each workload is played on an empty allocator.
     #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     first_passes: u8,
+    /// After how many passes the settled peak of memory is read.
+    #[arg(long, value_name = "COUNT", default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..))]
+    passes: u8,
     /// How long to repeat warm passes, for each allocator and workload.
     #[arg(long, value_name = "MS", default_value_t = 100)]
     warm_ms: u64,
@@ -81,7 +87,7 @@ fn measure_all(arguments: &Arguments) -> Result<Report> {
 
     let mut contenders = Vec::new();
     for contender in chosen(&arguments.allocators) {
-        let is_peer = contender != Contender::Ebbtide;
+        let is_peer = contender.is_peer();
         ensure!(
             context.is_some() || !is_peer,
             "{} needs the cuda backend; try --allocators ebbtide",
@@ -93,15 +99,21 @@ fn measure_all(arguments: &Arguments) -> Result<Report> {
         ));
     }
 
-    let effort = Effort {
+    let effort = |contender: Contender| Effort {
         first_passes: arguments.first_passes.into(),
         warm_time: Duration::from_millis(arguments.warm_ms),
+        settled_passes: if contender.is_preset() { 1 } else { arguments.passes.into() },
     };
     let mut rows = Vec::new();
     for workload in workloads(arguments)? {
         let (mut row, start) = (Row::new(&workload), Instant::now());
         for (contender, library) in &contenders {
+            let effort = effort(*contender);
             let outcome = match library {
+                None if *contender == Contender::EbbtideC => {
+                    let open = || CInterface::open(idle.device().backend, &workload);
+                    measure(&workload, effort, open, free_bytes)
+                }
                 None => {
                     measure(&workload, effort, || Ours::new(open_runtime()?, &workload), free_bytes)
                 }
@@ -138,6 +150,10 @@ fn workloads(arguments: &Arguments) -> Result<Vec<Workload>> {
         }
         workloads.extend(Workload::generated(family));
     }
+    for name in &arguments.only {
+        ensure!(workloads.iter().any(|it| it.name == *name), "no chosen workload is named {name}");
+    }
+    workloads.retain(|it| arguments.only.is_empty() || arguments.only.contains(&it.name));
     Ok(workloads)
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::Workload;
 use crate::allocators::Allocator;
 use crate::script::{Operation, Script};
-use crate::workloads::Family;
+use crate::spread::Spread;
 
 /// An allocator that is slower than this at laying out a heap is reported, not waited for.
 const UNTIMED_LIMIT: Duration = Duration::from_secs(4);
@@ -19,10 +19,12 @@ const MOST_WARM_PASSES: usize = 200;
 /// How long to measure.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
-    /// How many times a trace is played on a new, empty allocator.
+    /// How many times a workload is played on a new, empty allocator.
     pub first_passes: usize,
     /// Warm passes go on until they have taken this long, and there are at least three.
     pub warm_time: Duration,
+    /// The settled peak is read after this many passes, however fast the allocator is.
+    pub settled_passes: usize,
 }
 
 /// One allocator's figures on one workload.
@@ -30,7 +32,11 @@ pub struct Effort {
 pub struct Measurement {
     /// The peak of the first pass, by the allocator's own count.
     pub peak_reserved_bytes: u64,
-    /// The peak over the first and all warm passes.
+    /// The peak over the first `settled_passes` passes.
+    pub settled_peak_reserved_bytes: u64,
+    /// The same number for every allocator but a preset one, which has 1.
+    pub settled_passes: usize,
+    /// The peak over all passes, of which a faster allocator makes more.
     pub warm_peak_reserved_bytes: u64,
     /// The allocator's own count at the end of the first pass.
     pub end_reserved_bytes: u64,
@@ -40,10 +46,14 @@ pub struct Measurement {
     pub open_ms: f64,
     /// The median of `first_passes_ms`.
     pub first_pass_ms: f64,
+    /// Their lower and upper quartile.
+    pub first_pass_ms_quartiles: [f64; 2],
     /// The time of each first pass.
     pub first_passes_ms: Vec<f64>,
     /// The median warm pass, divided by its operations. With threads, wall time over all their operations.
     pub warm_ns_per_op: f64,
+    /// The same for the lower and the upper quartile.
+    pub warm_ns_per_op_quartiles: [f64; 2],
     /// The same for the fastest and the slowest warm pass.
     pub warm_ns_per_op_range: [f64; 2],
     /// How many warm passes were timed.
@@ -57,9 +67,8 @@ pub fn measure<A: Allocator>(
     open: impl Fn() -> Result<A>,
     free_bytes: impl Fn() -> Result<Option<u64>>,
 ) -> Result<Measurement> {
-    let rounds = if workload.family == Family::Traces { effort.first_passes } else { 1 };
     let mut first_passes_ms = Vec::new();
-    for _ in 1..rounds {
+    for _ in 1..effort.first_passes {
         let first = with_players(workload, open()?, |allocator, players| pass(allocator, players))?;
         first_passes_ms.push(milliseconds(first));
     }
@@ -74,23 +83,37 @@ pub fn measure<A: Allocator>(
         let driver_bytes =
             free_before.zip(free_bytes()?).map(|(before, now)| before.saturating_sub(now));
 
+        let mut peaks = vec![reserved.peak];
+        let mut next_pass = || {
+            let time = pass(allocator, players)?;
+            peaks.push(allocator.reserved()?.peak);
+            anyhow::Ok(time.as_nanos() as f64 / workload.operations() as f64)
+        };
         let (mut warm, warming) = (Vec::new(), Instant::now());
         while warm.len() < 3
             || (warm.len() < MOST_WARM_PASSES && warming.elapsed() < effort.warm_time)
         {
-            warm.push(pass(allocator, players)?.as_nanos() as f64 / workload.operations() as f64);
+            warm.push(next_pass()?);
         }
-        let warm_ns_per_op = median(&mut warm);
+        for _ in 1 + warm.len()..effort.settled_passes {
+            next_pass()?;
+        }
+
+        let (first_ms, warm_ns) = (Spread::of(&first_passes_ms), Spread::of(&warm));
         Ok(Measurement {
             peak_reserved_bytes: reserved.peak,
+            settled_peak_reserved_bytes: peaks[effort.settled_passes - 1],
+            settled_passes: effort.settled_passes,
             warm_peak_reserved_bytes: allocator.reserved()?.peak,
             end_reserved_bytes: reserved.now,
             driver_bytes,
             open_ms,
-            first_pass_ms: median(&mut first_passes_ms.clone()),
+            first_pass_ms: first_ms.median,
+            first_pass_ms_quartiles: first_ms.quartiles,
             first_passes_ms,
-            warm_ns_per_op,
-            warm_ns_per_op_range: [warm[0], warm[warm.len() - 1]],
+            warm_ns_per_op: warm_ns.median,
+            warm_ns_per_op_quartiles: warm_ns.quartiles,
+            warm_ns_per_op_range: warm_ns.range,
             warm_passes: warm.len(),
         })
     })
@@ -156,17 +179,20 @@ fn with_players<A: Allocator, R>(
     outcome.and_then(|outcome| closed.map(|()| outcome))
 }
 
-/// The host's time from the first thread's first call to the last thread's last.
+/// The host's time from the first thread's first call to the last thread's last, and then to wait
+/// for the device. An allocator may put work off until that wait, so it counts.
 fn pass<A: Allocator>(allocator: &A, players: &mut [Player<A>]) -> Result<Duration> {
     let spans = match players {
         [player] => vec![player.timed_pass(allocator)?],
         _ => pass_on_threads(allocator, players)?,
     };
+    let waiting = Instant::now();
     allocator.synchronize()?;
+    let wait = waiting.elapsed();
     let (starts, ends): (Vec<_>, Vec<_>) = spans.into_iter().unzip();
     let (start, end) =
         starts.iter().min().zip(ends.iter().max()).context("the workload has no script")?;
-    Ok(*end - *start)
+    Ok(*end - *start + wait)
 }
 
 fn pass_on_threads<A: Allocator>(
@@ -191,12 +217,6 @@ fn pass_on_threads<A: Allocator>(
             .map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
             .collect()
     })
-}
-
-/// Sorts `samples`, and returns the middle one.
-fn median(samples: &mut [f64]) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
 }
 
 fn milliseconds(time: Duration) -> f64 {

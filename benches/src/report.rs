@@ -64,8 +64,12 @@ pub(crate) struct Summary {
 pub(crate) struct Overall {
     pub(crate) reserved_over_live_geometric_mean: Option<f64>,
     pub(crate) reserved_over_live_worst: Option<f64>,
+    pub(crate) settled_reserved_over_live_geometric_mean: Option<f64>,
+    pub(crate) settled_reserved_over_live_worst: Option<f64>,
     pub(crate) first_pass_ms: f64,
+    pub(crate) first_pass_ms_quartiles: [f64; 2],
     pub(crate) warm_ns_per_op: f64,
+    pub(crate) warm_ns_per_op_quartiles: [f64; 2],
 }
 
 impl Report {
@@ -117,40 +121,52 @@ impl Row {
         }
     }
 
-    /// RMM's pool has no ratio: its size is a preset.
+    /// A preset allocator has no ratio.
     pub(crate) fn over_live(
         &self,
         contender: Contender,
         bytes: fn(&Measurement) -> u64,
     ) -> Option<f64> {
-        let measured = self.measured(contender).filter(|_| contender != Contender::RmmPool)?;
+        let measured = self.measured(contender).filter(|_| !contender.is_preset())?;
         Some(bytes(measured) as f64 / self.peak_live_bytes as f64)
     }
 }
 
 fn overall(contender: Contender, rows: &[Row]) -> Option<Overall> {
-    let traces: Vec<_> = rows.iter().filter(|row| row.family == Family::Traces).collect();
+    let traces = rows.iter().filter(|row| row.family == Family::Traces);
+    let traces: Vec<_> =
+        traces.map(|row| Some((row, row.measured(contender)?))).collect::<Option<_>>()?;
     if traces.is_empty() {
         return None;
     }
-    let (mut first_pass_ms, mut warm_ns, mut operations) = (0.0, 0.0, 0.0);
-    for row in &traces {
-        let measured = row.measured(contender)?;
-        first_pass_ms += measured.first_pass_ms;
-        warm_ns += measured.warm_ns_per_op * row.operations as f64;
-        operations += row.operations as f64;
-    }
-    let ratios: Option<Vec<f64>> = traces
-        .iter()
-        .map(|row| row.over_live(contender, |measured| measured.peak_reserved_bytes))
-        .collect();
-    let geometric_mean = |ratios: &[f64]| {
-        (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+    let operations: usize = traces.iter().map(|(row, _)| row.operations).sum();
+    let sum = |time: &dyn Fn(&Measurement) -> f64| traces.iter().map(|(_, it)| time(it)).sum();
+    let mean_by_operation = |time: &dyn Fn(&Measurement) -> f64| {
+        let total: f64 = traces.iter().map(|(row, it)| time(it) * row.operations as f64).sum();
+        total / operations as f64
     };
+    let ratios = |bytes| -> Option<Vec<f64>> {
+        traces.iter().map(|(row, _)| row.over_live(contender, bytes)).collect()
+    };
+    let first = ratios(|it| it.peak_reserved_bytes);
+    let settled = ratios(|it| it.settled_peak_reserved_bytes);
     Some(Overall {
-        reserved_over_live_geometric_mean: ratios.as_deref().map(geometric_mean),
-        reserved_over_live_worst: ratios.and_then(|ratios| ratios.into_iter().reduce(f64::max)),
-        first_pass_ms,
-        warm_ns_per_op: warm_ns / operations,
+        reserved_over_live_geometric_mean: first.as_deref().map(geometric_mean),
+        reserved_over_live_worst: first.as_deref().map(worst),
+        settled_reserved_over_live_geometric_mean: settled.as_deref().map(geometric_mean),
+        settled_reserved_over_live_worst: settled.as_deref().map(worst),
+        first_pass_ms: sum(&|it| it.first_pass_ms),
+        first_pass_ms_quartiles: [0, 1].map(|i| sum(&|it| it.first_pass_ms_quartiles[i])),
+        warm_ns_per_op: mean_by_operation(&|it| it.warm_ns_per_op),
+        warm_ns_per_op_quartiles: [0, 1]
+            .map(|i| mean_by_operation(&|it| it.warm_ns_per_op_quartiles[i])),
     })
+}
+
+fn geometric_mean(ratios: &[f64]) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+}
+
+fn worst(ratios: &[f64]) -> f64 {
+    ratios.iter().copied().fold(0.0, f64::max)
 }

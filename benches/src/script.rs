@@ -20,7 +20,7 @@ pub struct Operation {
     pub(crate) slot: u32,
     pub(crate) kind: Kind,
     pub(crate) stream: u8,
-    previous_stream: u8,
+    pub(crate) previous_stream: u8,
 }
 
 /// What one thread does. Only a [`Recorder`] makes one, so no slot is freed while it is empty.

@@ -9,51 +9,65 @@ use crate::workloads::Family;
 
 const MIB: f64 = (1 << 20) as f64;
 
-type Cell = fn(&Row, Contender) -> Option<f64>;
-type Total = (&'static str, fn(&Overall) -> Option<f64>);
+type Cell = fn(&Row, Contender) -> Option<String>;
+type Total = (&'static str, fn(&Overall) -> Option<String>);
 
 struct Section {
     title: &'static str,
-    decimals: usize,
     cell: Cell,
     totals: &'static [Total],
 }
 
-const SECTIONS: [Section; 5] = [
+const SECTIONS: [Section; 6] = [
     Section {
-        title: "Reserved over live",
-        decimals: 3,
-        cell: |row, contender| row.over_live(contender, |measured| measured.peak_reserved_bytes),
+        title: "Reserved over live, after repeats",
+        cell: |row, contender| {
+            row.over_live(contender, |it| it.settled_peak_reserved_bytes).map(ratio)
+        },
         totals: &[
-            ("traces, geometric mean", |overall| overall.reserved_over_live_geometric_mean),
-            ("traces, worst", |overall| overall.reserved_over_live_worst),
+            ("traces, geometric mean", |all| {
+                all.settled_reserved_over_live_geometric_mean.map(ratio)
+            }),
+            ("traces, worst", |all| all.settled_reserved_over_live_worst.map(ratio)),
+        ],
+    },
+    Section {
+        title: "The same, in the first pass",
+        cell: |row, contender| row.over_live(contender, |it| it.peak_reserved_bytes).map(ratio),
+        totals: &[
+            ("traces, geometric mean", |all| all.reserved_over_live_geometric_mean.map(ratio)),
+            ("traces, worst", |all| all.reserved_over_live_worst.map(ratio)),
         ],
     },
     Section {
         title: "The same, after all passes",
-        decimals: 3,
         cell: |row, contender| {
-            row.over_live(contender, |measured| measured.warm_peak_reserved_bytes)
+            row.over_live(contender, |it| it.warm_peak_reserved_bytes).map(ratio)
         },
         totals: &[],
     },
     Section {
         title: "Driver minus own count, MiB",
-        decimals: 0,
         cell: |row, contender| row.measured(contender).and_then(driver_excess),
         totals: &[],
     },
     Section {
-        title: "First pass, ms",
-        decimals: 1,
-        cell: |row, contender| Some(row.measured(contender)?.first_pass_ms),
-        totals: &[("traces, sum", |overall| Some(overall.first_pass_ms))],
+        title: "First pass, ms (quartiles)",
+        cell: |row, contender| {
+            row.measured(contender).map(|it| time(it.first_pass_ms, it.first_pass_ms_quartiles))
+        },
+        totals: &[("traces, sum", |all| {
+            Some(time(all.first_pass_ms, all.first_pass_ms_quartiles))
+        })],
     },
     Section {
-        title: "Warm, ns per operation",
-        decimals: 1,
-        cell: |row, contender| Some(row.measured(contender)?.warm_ns_per_op),
-        totals: &[("traces, all operations", |overall| Some(overall.warm_ns_per_op))],
+        title: "Warm, ns per operation (quartiles)",
+        cell: |row, contender| {
+            row.measured(contender).map(|it| time(it.warm_ns_per_op, it.warm_ns_per_op_quartiles))
+        },
+        totals: &[("traces, all operations", |all| {
+            Some(time(all.warm_ns_per_op, all.warm_ns_per_op_quartiles))
+        })],
     },
 ];
 
@@ -89,16 +103,10 @@ impl Report {
     fn lines(&self, section: &Section) -> Vec<Vec<String>> {
         let heading = self.allocators.iter().map(|summary| summary.name.name().to_owned());
         let mut lines = vec![std::iter::once(section.title.to_owned()).chain(heading).collect()];
-        let mut push = |label: &str, figures: Vec<Option<f64>>| {
+        let mut push = |label: &str, figures: Vec<Option<String>>| {
             if figures.iter().any(Option::is_some) {
-                let show = |figure: Option<f64>| {
-                    figure.map_or("-".into(), |x| format!("{x:.*}", section.decimals))
-                };
-                lines.push(
-                    std::iter::once(label.to_owned())
-                        .chain(figures.into_iter().map(show))
-                        .collect(),
-                );
+                let cells = figures.into_iter().map(|figure| figure.unwrap_or("-".into()));
+                lines.push(std::iter::once(label.to_owned()).chain(cells).collect());
             }
         };
         let figures =
@@ -120,8 +128,18 @@ impl Report {
     }
 }
 
-fn driver_excess(measured: &Measurement) -> Option<f64> {
-    Some((measured.driver_bytes? as f64 - measured.end_reserved_bytes as f64) / MIB)
+fn ratio(ratio: f64) -> String {
+    format!("{ratio:.3}")
+}
+
+fn time(median: f64, [low, high]: [f64; 2]) -> String {
+    let decimals = usize::from(median < 100.0);
+    format!("{median:.decimals$} ({low:.decimals$}-{high:.decimals$})")
+}
+
+fn driver_excess(measured: &Measurement) -> Option<String> {
+    let bytes = measured.driver_bytes? as f64 - measured.end_reserved_bytes as f64;
+    Some(format!("{:.0}", bytes / MIB))
 }
 
 fn write_table(f: &mut Formatter<'_>, lines: &[Vec<String>]) -> fmt::Result {

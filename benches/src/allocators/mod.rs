@@ -1,11 +1,13 @@
 //! The allocators under test, behind one interface that is called once for each pass.
 
+mod c_interface;
 mod ours;
 mod peer;
 
 use anyhow::Result;
 use serde::Serialize;
 
+pub use c_interface::CInterface;
 pub use ours::Ours;
 pub use peer::{Peer, PeerLibrary};
 
@@ -17,6 +19,8 @@ use crate::script::Operation;
 pub enum Contender {
     /// ebbtide, with the settings in EBBTIDE_CONF.
     Ebbtide,
+    /// The same, through its C interface.
+    EbbtideC,
     /// PyTorch's caching allocator.
     Pytorch,
     /// The same, with expandable_segments.
@@ -25,6 +29,8 @@ pub enum Contender {
     CudaAsync,
     /// RMM's pool, preset to more than the workload needs.
     RmmPool,
+    /// RMM's arena, preset likewise.
+    RmmArena,
 }
 
 impl Contender {
@@ -32,11 +38,23 @@ impl Contender {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ebbtide => "ebbtide",
+            Self::EbbtideC => "ebbtide-c",
             Self::Pytorch => "pytorch",
             Self::PytorchExpandable => "pytorch-expandable",
             Self::CudaAsync => "cuda-async",
             Self::RmmPool => "rmm-pool",
+            Self::RmmArena => "rmm-arena",
         }
+    }
+
+    /// Whether it is another project's, and so needs a GPU and a library built from `peers/`.
+    pub fn is_peer(self) -> bool {
+        !matches!(self, Self::Ebbtide | Self::EbbtideC)
+    }
+
+    /// Whether it is handed its memory up front, so that what it reserves says nothing.
+    pub fn is_preset(self) -> bool {
+        matches!(self, Self::RmmPool | Self::RmmArena)
     }
 }
 

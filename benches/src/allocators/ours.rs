@@ -1,7 +1,7 @@
 //! ebbtide, through its public interface alone.
 
 use anyhow::Result;
-use ebbtide::{Buffer, Runtime, Stream};
+use ebbtide::{BackendKind, Buffer, Runtime, Stream};
 
 use super::{Allocator, Reserved};
 use crate::Workload;
@@ -16,8 +16,12 @@ pub struct Ours {
 impl Ours {
     /// Makes the streams that `workload` needs.
     pub fn new(runtime: Runtime, workload: &Workload) -> Result<Self> {
-        let streams =
+        let streams: Vec<_> =
             (0..workload.streams()).map(|_| runtime.stream()).collect::<Result<_, _>>()?;
+        if runtime.device().backend == BackendKind::Cuda {
+            // A program needs the handle to launch kernels, and allocation costs more once it has it.
+            streams.iter().try_for_each(|stream| stream.cuda_stream().map(drop))?;
+        }
         Ok(Self { runtime, streams })
     }
 }

@@ -38,10 +38,11 @@ impl PeerLibrary {
     /// Loads the library of `contender` from `folder`, for the life of the process.
     pub fn load(folder: &Path, contender: Contender) -> Result<Self> {
         let path = folder.join(match contender {
-            Contender::Ebbtide => bail!("ebbtide is not a peer"),
+            Contender::Ebbtide | Contender::EbbtideC => bail!("ebbtide is not a peer"),
             Contender::Pytorch | Contender::PytorchExpandable => "libpeer_pytorch.so",
             Contender::CudaAsync => "libpeer_cuda_async.so",
             Contender::RmmPool => "libpeer_rmm.so",
+            Contender::RmmArena => "libpeer_rmm_arena.so",
         });
         // SAFETY: the file is built from `peers/`, whose initialisers have no preconditions.
         let library = unsafe { Library::new(&path) }.with_context(|| {
@@ -89,7 +90,7 @@ pub struct Peer {
     session: *mut c_void,
 }
 
-// SAFETY: all three peers are thread-safe, and a session's own fields do not change while it is open.
+// SAFETY: every peer is thread-safe, and a session's own fields do not change while it is open.
 unsafe impl Sync for Peer {}
 
 impl Allocator for Peer {

@@ -110,6 +110,21 @@ fn replay_reports_both_allocators_and_follows_the_settings() {
 }
 
 #[test]
+fn replay_makes_the_passes_asked_for() {
+    let (folder, file) = (tempfile::tempdir().unwrap(), fixture("healthy"));
+    let replay = |passes| json(folder.path(), &["replay", &file, "--passes", passes]);
+    let (once, often) = (replay("1"), replay("5"));
+    assert_eq!((&once["passes"], &often["passes"]), (&1.into(), &5.into()));
+    assert_eq!(once["settled_peak_reserved_bytes"], often["peak_reserved_bytes"]);
+    assert!(once["last_pass_driver_calls"].as_u64() > Some(0));
+    assert_eq!(often["last_pass_driver_calls"], 0);
+
+    let none = ebbtide(folder.path(), &["replay", &file, "--passes", "0"]).output().unwrap();
+    assert_eq!(none.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&none.stderr).contains("--passes"));
+}
+
+#[test]
 fn a_warning_reaches_the_text_the_json_and_the_page() {
     for subcommand in ["inspect", "replay"] {
         let (folder, file) = (tempfile::tempdir().unwrap(), fixture("runs/state_only"));

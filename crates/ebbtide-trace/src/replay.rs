@@ -1,8 +1,9 @@
 //! Plays a recorded history through the real allocator.
 
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use ebbtide::{Buffer, Runtime, Stream};
+use ebbtide::{Buffer, Runtime, Stats, Stream};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
@@ -46,15 +47,22 @@ pub struct Replay {
     pub peak_live_bytes: u64,
     /// The most that ebbtide reserved in the first pass.
     pub peak_reserved_bytes: u64,
+    /// How many times the history was played.
+    pub passes: u32,
+    /// The most that ebbtide reserved in any pass.
+    pub settled_peak_reserved_bytes: u64,
     /// The allocator that the recording came from.
     pub recorded_by: &'static str,
     /// The most that it reserved.
     pub recorded_peak_reserved_bytes: u64,
     /// The pages that ebbtide mapped again elsewhere in the first pass.
     pub pages_moved: u64,
+    /// How often the last pass went to the driver for a page: to take one, to map one again
+    /// elsewhere, or to give one back. Zero once the heap has settled.
+    pub last_pass_driver_calls: u64,
     /// The first pass's time, which includes taking memory from the backend.
     pub first_pass_ms: f64,
-    /// The second pass's time for each allocation or free.
+    /// The last pass's time for each allocation or free.
     pub ns_per_op: f64,
     /// Why the figures may mislead, and what was not played.
     pub warnings: Vec<String>,
@@ -64,11 +72,26 @@ pub struct Replay {
     pub(crate) reserved_timeline: Vec<u64>,
 }
 
+impl Replay {
+    /// The passes of [`Recording::replay`]: one on an empty heap, and one warm.
+    pub const DEFAULT_PASSES: NonZeroU32 = NonZeroU32::new(2).unwrap();
+}
+
 impl Recording {
     /// Plays one device's [`Trace`] on `runtime` twice: once for memory, and again, warm, for time.
     ///
     /// The runtime should be new, since whatever it holds counts towards the peak.
     pub fn replay(&self, runtime: &Runtime, device: Option<u32>) -> Result<Replay> {
+        self.replay_passes(runtime, device, Replay::DEFAULT_PASSES)
+    }
+
+    /// As [`Recording::replay`], with any number of passes, to show where the peak settles.
+    pub fn replay_passes(
+        &self,
+        runtime: &Runtime,
+        device: Option<u32>,
+        passes: NonZeroU32,
+    ) -> Result<Replay> {
         let (ordinal, device) = self.device(device)?;
         let ledger = Ledger::new(device);
         let trace = trace::flatten(&ledger, ordinal);
@@ -76,16 +99,23 @@ impl Recording {
         let mut player = Player::new(runtime, &trace)?;
 
         runtime.reset_peaks();
-        let moved_before = runtime.stats().pages_moved;
+        let at_start = runtime.stats();
         let (mut first_pass, mut played, mut reserved_timeline) = (Duration::ZERO, 0, Vec::new());
         for until in stretch_ends(&trace, &recorded_timeline) {
             first_pass += player.play(&trace.ops[played..until])?;
             reserved_timeline.push(runtime.stats().reserved_bytes);
             played = until;
         }
-        let stats = runtime.stats();
-        player.blocks.fill_with(|| None);
-        let second_pass = player.play(&trace.ops)?;
+        let after_first = runtime.stats();
+
+        let (mut last_pass, mut before_last) = (first_pass, at_start);
+        for _ in 1..passes.get() {
+            player.blocks.fill_with(|| None);
+            runtime.synchronize().map_err(Error::Replay)?;
+            before_last = runtime.stats();
+            last_pass = player.play(&trace.ops)?;
+        }
+        let at_end = runtime.stats();
 
         Ok(Replay {
             version: JSON_VERSION,
@@ -95,14 +125,17 @@ impl Recording {
             allocations: trace.allocations,
             older_blocks: trace.older_blocks,
             peak_live_bytes: trace.peak_live_bytes,
-            peak_reserved_bytes: stats.peak_reserved_bytes,
+            peak_reserved_bytes: after_first.peak_reserved_bytes,
+            passes: passes.get(),
+            settled_peak_reserved_bytes: at_end.peak_reserved_bytes,
             recorded_by: self.producer(),
             recorded_peak_reserved_bytes: trace.recorded_peak_reserved_bytes,
-            pages_moved: stats.pages_moved - moved_before,
+            pages_moved: after_first.pages_moved - at_start.pages_moved,
+            last_pass_driver_calls: page_calls(&at_end) - page_calls(&before_last),
             first_pass_ms: first_pass.as_secs_f64() * 1e3,
             ns_per_op: match trace.ops.len() {
                 0 => 0.0,
-                ops => second_pass.as_nanos() as f64 / ops as f64,
+                ops => last_pass.as_nanos() as f64 / ops as f64,
             },
             warnings: self.replay_warnings(&ledger, &trace),
             recorded_timeline,
@@ -136,6 +169,10 @@ impl Recording {
         }
         warnings
     }
+}
+
+fn page_calls(stats: &Stats) -> u64 {
+    stats.pages_created + stats.pages_moved + stats.pages_released
 }
 
 /// For each sample, how many operations come before the next one's allocation.

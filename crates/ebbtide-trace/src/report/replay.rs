@@ -42,7 +42,7 @@ impl Replay {
         };
         body += &section(
             "Memory over time",
-            "The areas are the recorded run. The line is what ebbtide reserves for the same requests.",
+            "The areas are the recorded run. The line is what ebbtide reserves for the same requests in the first pass.",
         );
         body += &card("scroll", &area.draw().inline());
         body += &section("The run", "");
@@ -50,7 +50,7 @@ impl Replay {
         page("replay", title, &body)
     }
 
-    fn peaks(&self) -> [(String, &'static str, u64); 3] {
+    fn peaks(&self) -> [(String, &'static str, u64); 4] {
         [
             ("live".into(), "live", self.peak_live_bytes),
             (
@@ -59,6 +59,11 @@ impl Replay {
                 self.recorded_peak_reserved_bytes,
             ),
             ("ebbtide reserves (replayed)".into(), "good", self.peak_reserved_bytes),
+            (
+                format!("ebbtide after pass {}", self.passes),
+                "good",
+                self.settled_peak_reserved_bytes,
+            ),
         ]
     }
 
@@ -69,7 +74,7 @@ impl Replay {
         }
     }
 
-    fn facts(&self) -> [(&'static str, String); 5] {
+    fn facts(&self) -> [(&'static str, String); 6] {
         let simulated = if self.backend == "sim" { ", without a driver's costs" } else { "" };
         let older = match self.older_blocks {
             0 => String::new(),
@@ -83,7 +88,14 @@ impl Replay {
             ),
             ("pages moved", Count(self.pages_moved).to_string()),
             ("first pass", format!("{:.1} ms{simulated}", self.first_pass_ms)),
-            ("second pass", format!("{:.0} ns for each allocation or free", self.ns_per_op)),
+            ("last pass", format!("{:.0} ns for each allocation or free", self.ns_per_op)),
+            (
+                "driver calls",
+                format!(
+                    "{} in the last pass, counted by the page",
+                    Count(self.last_pass_driver_calls)
+                ),
+            ),
         ]
     }
 }

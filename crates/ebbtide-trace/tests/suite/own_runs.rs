@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use ebbtide::sim::{CallKind, Sim};
 use ebbtide::{BackendKind, Buffer, CommId, Communicator, HistoryOptions, Reduce, Runtime};
 use ebbtide_trace::{FindingKind, Recording};
 
@@ -141,6 +142,26 @@ fn replay_drives_the_real_allocator_and_counts_older_blocks() {
     );
     assert_eq!(runtime.stats().live_bytes, 0);
     assert!(replay.html("job").contains("class=\"line\""));
+}
+
+#[test]
+fn a_replay_counts_the_pages_that_the_device_mapped_in_the_last_pass() {
+    let play = |passes: u32| {
+        let sim = Sim::default();
+        let runtime = Runtime::builder().sim(sim.clone()).open().unwrap();
+        let replay =
+            fixture("with_stacks").replay_passes(&runtime, None, passes.try_into().unwrap());
+        let replay = replay.unwrap();
+        assert_eq!(runtime.stats().allocations, u64::from(passes) * replay.allocations);
+        assert_eq!(replay.settled_peak_reserved_bytes, sim.peak_physical_bytes());
+        (replay.last_pass_driver_calls, sim.calls().of(CallKind::Map))
+    };
+    let mut maps_before = 0;
+    for passes in 1..=3 {
+        let (calls, maps) = play(passes);
+        assert_eq!(calls, maps - maps_before, "pass {passes}");
+        maps_before = maps;
+    }
 }
 
 #[test]

@@ -66,6 +66,10 @@ impl Budget {
         tokens as u64 * self.token_bytes
     }
 
+    pub fn total_tokens(&self) -> usize {
+        self.total_tokens
+    }
+
     pub fn total_bytes(&self) -> u64 {
         self.bytes_for(self.total_tokens)
     }

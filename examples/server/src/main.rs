@@ -8,15 +8,17 @@ mod budget;
 mod http;
 mod memory;
 mod model;
+mod prompt;
 mod sampler;
 mod scheduler;
 mod worker;
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use candle_core::DType;
@@ -27,6 +29,7 @@ use ebbtide_launch::{Launch, Rank};
 use crate::budget::Budget;
 use crate::memory::Allocator;
 use crate::model::Config;
+use crate::prompt::{ChatTemplate, Tokenizer};
 use crate::scheduler::Scheduler;
 use crate::worker::Worker;
 
@@ -34,16 +37,19 @@ ebbtide_candle::global_allocator!();
 
 const DEFAULT_BACKEND: &str = if cfg!(feature = "cuda") { "auto" } else { "host" };
 
-/// Serves a Llama-architecture model, sharded over ranks, at /v1/completions.
+/// Serves a Llama-architecture model, sharded over ranks, with OpenAI's completion and chat routes.
 #[derive(Parser)]
 #[command(version, mut_arg("backend", |backend| backend.default_value(DEFAULT_BACKEND)))]
 struct Args {
-    /// A folder with config.json, tokenizer.json and *.safetensors
+    /// A folder with config.json, tokenizer.json and *.safetensors, and for chat a template
     #[arg(long, value_name = "DIR")]
     model: PathBuf,
     /// Where to listen. There is no authentication. Port 0 takes a free port
     #[arg(long, default_value = "127.0.0.1:8000")]
     listen: SocketAddr,
+    /// How long a client may take to send a request, or go without reading its answer
+    #[arg(long, value_name = "SECONDS", default_value = "10")]
+    idle_timeout: NonZeroU32,
     #[command(flatten)]
     launch: Launch,
     /// f32, f16 or bf16 [default: bf16 on CUDA, f32 on the CPU]
@@ -121,16 +127,19 @@ fn lead(
     worker: &mut Worker,
     budget: Budget,
 ) -> Result<()> {
-    let tokenizer = http::read_tokenizer(&args.model).context(BadInput)?;
+    let tokenizer = Tokenizer::read(&args.model, config.context).context(BadInput)?;
     let listener = TcpListener::bind(args.listen)
         .with_context(|| format!("cannot listen on {}", args.listen))
         .context(BadInput)?;
     let address = listener.local_addr()?;
-    let (mut scheduler, commands) = Scheduler::new(args, config);
+    let (mut scheduler, commands) = Scheduler::new(args);
     let name = args.model.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into();
     let service = http::Service {
         name,
+        started: http::unix_time(),
+        idle_timeout: Duration::from_secs(args.idle_timeout.get().into()),
         config: config.clone(),
+        template: ChatTemplate::read(&args.model, &tokenizer),
         tokenizer,
         budget,
         commands,

@@ -10,7 +10,6 @@ use tokio::sync::{mpsc, oneshot};
 use crate::Args;
 use crate::budget::Claim;
 use crate::memory::RankReport;
-use crate::model::Config;
 use crate::sampler::Sampler;
 use crate::worker::{Piece, Worker};
 
@@ -31,7 +30,7 @@ pub struct Job {
     pub capacity: usize,
     /// `None` takes the likeliest token.
     pub sampler: Option<Sampler>,
-    pub ignore_eos: bool,
+    pub end_tokens: Vec<u32>,
     pub return_logits: bool,
     /// Closed when the client has gone.
     pub output: mpsc::UnboundedSender<Result<Token>>,
@@ -52,11 +51,10 @@ pub struct Scheduler {
     ended: Vec<u64>,
     max_batch: usize,
     step_tokens: usize,
-    end_tokens: Vec<u32>,
 }
 
 impl Scheduler {
-    pub fn new(args: &Args, config: &Config) -> (Self, Sender<Command>) {
+    pub fn new(args: &Args) -> (Self, Sender<Command>) {
         let (sender, commands) = channel();
         let scheduler = Self {
             commands,
@@ -64,7 +62,6 @@ impl Scheduler {
             ended: Vec::new(),
             max_batch: args.max_batch.get(),
             step_tokens: args.step_tokens.get(),
-            end_tokens: config.end_tokens().to_vec(),
         };
         (scheduler, sender)
     }
@@ -128,7 +125,7 @@ impl Scheduler {
             let drawn = job.sampler.as_mut().map_or(Ok(likeliest), |sampler| sampler.draw(&values));
             let token = drawn.map(|id| {
                 job.tokens.push(id);
-                let finish_reason = if !job.ignore_eos && self.end_tokens.contains(&id) {
+                let finish_reason = if job.end_tokens.contains(&id) {
                     Some("stop")
                 } else {
                     (job.tokens.len() == job.capacity).then_some("length")

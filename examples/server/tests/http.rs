@@ -6,7 +6,9 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::process::Command;
 
-use common::{BINARY, Server, Shape, eventually, greedy_request, relative_difference};
+use common::{
+    BINARY, Server, Shape, assert_refused, eventually, greedy_request, relative_difference,
+};
 use serde_json::{Value, json};
 
 const TINY: Shape = Shape::TINY;
@@ -93,6 +95,55 @@ fn an_end_token_or_a_stop_string_ends_the_completion() {
 }
 
 #[test]
+fn each_prompt_of_a_list_gets_what_it_gets_alone() {
+    let server = serve("--ranks 1 --max-context 64");
+    // Ends one of them early.
+    let stop = format!("t{}", server.greedy(&[1, 2], 2).0[1]);
+    let ask = |prompt| json!({ "prompt": prompt, "max_tokens": 6, "temperature": 0, "stop": stop });
+    let alone = ["t1 t2", "t3"].map(|prompt| server.complete(&ask(json!(prompt))));
+    let generated: usize = alone.iter().map(|one| one["token_ids"].as_array().unwrap().len()).sum();
+    for list in [json!(["t1 t2", "t3"]), json!([[1, 2], [3]])] {
+        let body = server.post(&ask(list.clone())).1;
+        let events: Vec<_> = server.stream(ask(list)).collect();
+        for (index, mut expected) in alone.clone().into_iter().enumerate() {
+            expected["index"] = index.into();
+            assert_eq!(body["choices"][index], expected);
+            let own = events.iter().filter(|event| event["choices"][0]["index"] == index);
+            assert_eq!(joined_text(own.cloned()), expected["text"]);
+        }
+        assert_eq!(body["usage"]["total_tokens"], 3 + generated);
+        let usages: Vec<_> = events.iter().filter(|event| !event["usage"].is_null()).collect();
+        assert_eq!((usages.len(), &usages[0]["usage"]), (1, &body["usage"]));
+    }
+}
+
+#[test]
+fn a_list_is_admitted_whole_or_not_at_all() {
+    let server = serve(&format!("--ranks 2 --cache-budget {}", 20 * TOKEN_BYTES));
+    let ask = |prompts| server.post(&json!({ "prompt": vec!["t1"; prompts], "max_tokens": 9 }));
+    assert_refused(ask(3), 413, "30 tokens");
+    assert!(server.get("/metrics").contains("admitted_requests_total 0\n"));
+    assert_eq!([ask(2).0, ask(2).0], [200, 200]);
+}
+
+#[test]
+fn an_oversized_prompt_is_refused_before_its_end_is_tokenized() {
+    // With no token for unknown words, the tokenizer fails if it sees one.
+    let model = TINY.write();
+    let path = model.path().join("tokenizer.json");
+    let tokenizer = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(path, tokenizer.replace(r#""unk_token":"t0""#, r#""unk_token":"none""#))
+        .unwrap();
+    let server = Server::on_cpu(model.path(), "--ranks 1 --max-context 64");
+    let ask = |prompt: String| server.post(&json!({ "prompt": prompt, "max_tokens": 1 }));
+    assert_refused(ask("t1 unknown".into()), 400, "cannot tokenize");
+    assert_refused(ask("t1 ".repeat(600_000) + "unknown"), 413, "context of 64");
+    assert!(server.get("/metrics").contains("refused_requests_total 1\n"));
+    // Many bytes can be few tokens.
+    assert_eq!(ask(format!("t1{:300}", "").repeat(63)).0, 200);
+}
+
+#[test]
 fn a_seed_repeats_a_sample() {
     let server = serve("--ranks 1 --max-context 64");
     let sample =
@@ -160,7 +211,14 @@ fn bad_requests_are_told_why() {
     for (request, cause) in [
         (json!({}), "prompt"),
         (json!({ "prompt": "" }), "empty"),
-        (json!({ "prompt": ["t1", "t2"] }), "one string"),
+        (json!({ "prompt": ["t1", 2] }), "a string"),
+        (json!({ "prompt": ["t1", ""] }), "prompt 1: the prompt is empty"),
+        (json!({ "prompt": vec!["t1"; 129] }), "at most 128"),
+        (
+            json!({ "prompt": ["t1", "t2"], "return_logits": true, "max_tokens": 17 }),
+            "return_logits",
+        ),
+        (json!({ "prompt": "t1", "messages": [] }), "/v1/chat/completions"),
         (json!({ "prompt": [101] }), "vocabulary"),
         (json!({ "prompt": "t1", "max_tokens": 0 }), "max_tokens"),
         (json!({ "prompt": "t1", "max_tokens": -1 }), "max_tokens"),
@@ -171,9 +229,7 @@ fn bad_requests_are_told_why() {
         (json!({ "prompt": "t1", "max_token": 2 }), "max_token"),
         (json!({ "prompt": "t1", "return_logits": true, "max_tokens": 33 }), "return_logits"),
     ] {
-        let (status, body) = server.post(&request);
-        assert_eq!(status, 400, "{request}");
-        assert!(body["error"]["message"].as_str().unwrap().contains(cause), "{body}");
+        assert_refused(server.post(&request), 400, cause);
     }
     assert_eq!(server.send("{").status(), 400);
     assert_eq!(server.send(&format!("{{\"x\":{}", "[".repeat(100_000))).status(), 400);

@@ -1,37 +1,43 @@
 //! The HTTP side, on a thread of its own so that it answers even while the ranks are stuck.
 
+mod chat;
 mod completions;
+mod connections;
+mod error;
+mod generation;
 mod request;
+mod status;
 mod text;
 
-use std::fmt::Write;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use anyhow::{bail, ensure};
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
-use axum::{Json, Router};
-use serde_json::{Value, json};
-use tokenizers::Tokenizer;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
-pub use self::text::read_tokenizer;
+use self::error::ApiError;
 use crate::budget::Budget;
 use crate::model::Config;
+use crate::prompt::{ChatTemplate, Tokenizer};
 use crate::scheduler::Command;
 
-/// How long clients get to read their last answers.
-const LINGER: Duration = Duration::from_secs(2);
+/// How many requests are tokenized at once, which bounds the memory that this takes.
+const TOKENIZERS: usize = 4;
 
 pub struct Service {
     pub name: String,
+    pub started: u64,
+    pub idle_timeout: Duration,
     pub config: Config,
     pub tokenizer: Tokenizer,
+    /// A model that cannot chat can still complete.
+    pub template: anyhow::Result<ChatTemplate>,
     pub budget: Budget,
     pub commands: mpsc::Sender<Command>,
     pub runtime: ebbtide::Runtime,
@@ -43,12 +49,22 @@ pub struct Service {
 #[derive(Default)]
 pub struct Counters {
     admitted: AtomicU64,
+    sequences: AtomicU64,
     refused: AtomicU64,
     prompt_tokens: AtomicU64,
     generated_tokens: AtomicU64,
 }
 
 impl Service {
+    fn checked_prompt(&self, tokens: Vec<u32>) -> anyhow::Result<Vec<u32>> {
+        ensure!(!tokens.is_empty(), "the prompt is empty");
+        let known = self.config.vocab_size;
+        if let Some(odd) = tokens.iter().find(|&&token| token as usize >= known) {
+            bail!("token {odd} is outside the vocabulary of {known}");
+        }
+        Ok(tokens)
+    }
+
     fn close(&self, reason: String) {
         self.closing.send_modify(|first| *first = first.take().or(Some(reason)));
     }
@@ -77,7 +93,10 @@ pub struct Server {
 impl Server {
     pub fn start(listener: std::net::TcpListener, service: Service) -> anyhow::Result<Self> {
         let service = Arc::new(service);
-        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let executor = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(TOKENIZERS)
+            .enable_all()
+            .build()?;
         let entered = executor.enter();
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -85,13 +104,7 @@ impl Server {
         let mut terminate = signal(SignalKind::terminate())?;
         drop(entered);
 
-        let routes = Router::new()
-            .route("/v1/completions", post(completions::complete))
-            .route("/v1/models", get(models))
-            .route("/memory", get(memory))
-            .route("/metrics", get(metrics))
-            .with_state(service.clone());
-        let (signalled, lingering) = (service.clone(), service.clone());
+        let signalled = service.clone();
         let stop = async move {
             tokio::select! {
                 _ = interrupt.recv() => signalled.close("the server is stopping".into()),
@@ -100,15 +113,8 @@ impl Server {
             }
             let _ = signalled.commands.send(Command::Stop);
         };
-        // Tokens are small writes, which Nagle's algorithm would hold back.
-        let listener =
-            axum::serve::ListenerExt::tap_io(listener, |tcp| drop(tcp.set_nodelay(true)));
-        let serve = async move {
-            tokio::select! {
-                _ = axum::serve(listener, routes).with_graceful_shutdown(stop) => {}
-                () = async { lingering.closed().await; tokio::time::sleep(LINGER).await } => {}
-            }
-        };
+        let serve =
+            connections::serve(listener, routes(service.clone()), service.idle_timeout, stop);
         let thread = std::thread::Builder::new().name("http".into());
         Ok(Self { service, thread: thread.spawn(move || executor.block_on(serve))? })
     }
@@ -121,58 +127,25 @@ impl Server {
     }
 }
 
-struct ApiError(StatusCode, String);
-
-impl ApiError {
-    fn body(&self) -> Value {
-        let kind = match self.0 {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_client_error() => "invalid_request_error",
-            _ => "server_error",
-        };
-        json!({ "error": { "message": self.1, "type": kind, "code": self.0.as_u16() } })
-    }
+fn routes(service: Arc<Service>) -> Router {
+    Router::new()
+        .route("/v1/completions", post(completions::complete))
+        .route("/v1/chat/completions", post(chat::complete))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*name}", get(status::model))
+        .route("/health", get(status::health))
+        .route("/memory", get(status::memory))
+        .route("/metrics", get(status::metrics))
+        .fallback(async |uri: Uri| {
+            ApiError(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            let message = format!("{} does not take {method}", uri.path());
+            ApiError(StatusCode::METHOD_NOT_ALLOWED, message)
+        })
+        .with_state(service)
 }
 
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let retry =
-            (self.0 == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
-        (self.0, retry, Json(self.body())).into_response()
-    }
-}
-
-async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({ "object": "list", "data": [{ "id": service.name, "object": "model" }] }))
-}
-
-async fn memory(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiError> {
-    let (asker, reports) = oneshot::channel();
-    let _ = service.commands.send(Command::Report(asker));
-    let ranks = service.answer(async { reports.await.ok() }).await?;
-    Ok(Json(json!({
-        "version": 1,
-        "cache_budget_bytes": service.budget.total_bytes(),
-        "cache_claimed_bytes": service.budget.claimed_bytes(),
-        "cache_bytes_per_token": service.budget.bytes_for(1),
-        "ranks": ranks,
-    })))
-}
-
-async fn metrics(State(service): State<Arc<Service>>) -> String {
-    let Service { counters, budget, runtime, .. } = &*service;
-    let mut text = runtime.stats().prometheus();
-    for (name, value) in [
-        ("admitted_requests_total", counters.admitted.load(Relaxed)),
-        ("refused_requests_total", counters.refused.load(Relaxed)),
-        ("prompt_tokens_total", counters.prompt_tokens.load(Relaxed)),
-        ("generated_tokens_total", counters.generated_tokens.load(Relaxed)),
-        ("cache_budget_bytes", budget.total_bytes()),
-        ("cache_claimed_bytes", budget.claimed_bytes()),
-    ] {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ =
-            writeln!(text, "# TYPE ebbtide_server_{name} {kind}\nebbtide_server_{name} {value}");
-    }
-    text
+pub fn unix_time() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -1,11 +1,17 @@
-//! The body of a completion request, and what makes one invalid.
+//! The body of a completion or chat request, and what makes one invalid.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use axum::Json;
+use axum::extract::{self, FromRequest};
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Service;
+use super::{ApiError, Service};
 use crate::model::OneOrMany;
+use crate::prompt::Message;
 use crate::sampler::Sampler;
 
 const MAX_STOPS: usize = 4;
@@ -15,13 +21,17 @@ const MAX_LOGIT_ROWS: usize = 32;
 
 #[derive(Deserialize)]
 pub struct Request {
-    prompt: Prompt,
+    pub prompt: Option<Prompts>,
+    pub messages: Option<Vec<Message>>,
+    max_completion_tokens: Option<usize>,
     max_tokens: Option<usize>,
     temperature: Option<f64>,
     top_p: Option<f64>,
     seed: Option<i64>,
     stop: Option<OneOrMany<String>>,
     stream: Option<bool>,
+    #[serde(default)]
+    pub stream_options: Value,
     #[serde(default)]
     pub ignore_eos: bool,
     #[serde(default)]
@@ -31,15 +41,53 @@ pub struct Request {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "prompt must be one string or one list of token ids")]
-enum Prompt {
+#[serde(untagged, expecting = "prompt must be a string, a list of token ids, or a list of those")]
+pub enum Prompts {
+    One(Prompt),
+    Many(Vec<Prompt>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
 }
 
+impl Prompts {
+    /// Never empty: `[]` reads as one prompt of no tokens.
+    pub fn as_slice(&self) -> &[Prompt] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+impl FromRequest<Arc<Service>> for Request {
+    type Rejection = ApiError;
+
+    async fn from_request(
+        http: extract::Request,
+        service: &Arc<Service>,
+    ) -> Result<Self, ApiError> {
+        match tokio::time::timeout(service.idle_timeout, Json::from_request(http, &())).await {
+            Ok(Ok(Json(request))) => Ok(request),
+            Ok(Err(bad)) if bad.status() == StatusCode::UNPROCESSABLE_ENTITY => {
+                Err(ApiError(StatusCode::BAD_REQUEST, bad.body_text()))
+            }
+            Ok(Err(bad)) => Err(ApiError(bad.status(), bad.body_text())),
+            Err(_) => {
+                let message = format!("the body did not arrive within {:?}", service.idle_timeout);
+                Err(ApiError(StatusCode::REQUEST_TIMEOUT, message))
+            }
+        }
+    }
+}
+
 impl Request {
-    pub fn max_tokens(&self) -> usize {
-        self.max_tokens.unwrap_or(16)
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_completion_tokens.or(self.max_tokens)
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -56,26 +104,9 @@ impl Request {
             .then(|| Sampler::new(temperature, top_p, self.seed.map(i64::cast_unsigned)))
     }
 
-    /// Checks the request, and gives the prompt's tokens.
-    pub fn tokens(&self, service: &Service) -> Result<Vec<u32>> {
-        self.check()?;
-        let tokens = match &self.prompt {
-            Prompt::Tokens(tokens) => tokens.clone(),
-            Prompt::Text(text) => {
-                let encoded = service.tokenizer.encode(text.as_str(), true);
-                encoded.map_err(|error| anyhow!("cannot tokenize: {error}"))?.get_ids().to_vec()
-            }
-        };
-        ensure!(!tokens.is_empty(), "the prompt is empty");
-        let known = service.config.vocab_size;
-        if let Some(odd) = tokens.iter().find(|&&token| token as usize >= known) {
-            bail!("token {odd} is outside the vocabulary of {known}");
-        }
-        Ok(tokens)
-    }
-
-    fn check(&self) -> Result<()> {
-        ensure!(self.max_tokens() > 0, "max_tokens must be at least 1");
+    /// `generated` is the most tokens that the request can make.
+    pub fn check(&self, generated: usize) -> Result<()> {
+        ensure!(generated > 0, "max_tokens must be at least 1");
         ensure!(
             self.temperature.is_none_or(|t| (0.0..=2.).contains(&t)),
             "temperature must be from 0 to 2"
@@ -87,16 +118,20 @@ impl Request {
             "stop takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"
         );
         ensure!(
-            !self.return_logits || self.max_tokens() <= MAX_LOGIT_ROWS,
-            "return_logits needs max_tokens of at most {MAX_LOGIT_ROWS}"
+            !self.return_logits || generated <= MAX_LOGIT_ROWS,
+            "return_logits needs max_tokens of at most {MAX_LOGIT_ROWS}, over all prompts"
         );
         // Clients send these with their default values. Any other value would be silently ignored.
         for (name, value) in &self.others {
             let changes_nothing = match name.as_str() {
-                "model" | "user" | "stream_options" => true,
+                "model" | "user" | "metadata" | "safety_identifier" | "prompt_cache_key" => true,
+                "parallel_tool_calls" => true,
+                "tools" => *value == json!([]),
+                "tool_choice" => value == "none" || value == "auto",
+                "response_format" => *value == json!({ "type": "text" }),
                 "n" | "best_of" => value == 1,
                 "frequency_penalty" | "presence_penalty" => value == 0.,
-                "echo" => value == false,
+                "echo" | "logprobs" | "store" => value == false,
                 "logit_bias" => *value == json!({}),
                 _ => false,
             };

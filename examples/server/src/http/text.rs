@@ -1,25 +1,15 @@
 //! Turns tokens into text as they come.
 
-use std::path::Path;
-
 use anyhow::{Result, anyhow};
 use tokenizers::Tokenizer;
 
-pub fn read_tokenizer(folder: &Path) -> Result<Tokenizer> {
-    let path = folder.join("tokenizer.json");
-    let read = || {
-        let mut tokenizer: Tokenizer = crate::model::read_text(&path)?.parse()?;
-        // Some files ask for both, which would change a prompt without telling anyone.
-        tokenizer.with_padding(None).with_truncation(None)?;
-        tokenizers::Result::Ok(tokenizer)
-    };
-    read().map_err(|error| anyhow!("{}: {error}", path.display()))
-}
+use crate::scheduler::Token;
 
 /// Holds back what may yet become part of a character or of a stop string.
 #[derive(Default)]
 pub struct Text {
     stops: Vec<String>,
+    hides_end_token: bool,
     held: String,
     recent_tokens: Vec<u32>,
     decoded: String,
@@ -33,13 +23,16 @@ impl Text {
         Self { stops: stops.to_vec(), recent_tokens, ..Self::default() }
     }
 
+    pub fn reply(stops: &[String]) -> Self {
+        Self { hides_end_token: true, ..Self::new(stops, &[]) }
+    }
+
     /// The text that is now certain, and whether a stop string ended it.
-    pub fn push(
-        &mut self,
-        tokenizer: &Tokenizer,
-        token: u32,
-        last: bool,
-    ) -> Result<(String, bool)> {
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: &Token) -> Result<(String, bool)> {
+        if self.hides_end_token && token.finish_reason == Some("stop") {
+            return Ok(self.release("", true));
+        }
+        let (token, last) = (token.id, token.finish_reason.is_some());
         let Self { recent_tokens, decoded, decoded_tokens, .. } = self;
         let new = tokenizers::step_decode_stream(
             tokenizer,

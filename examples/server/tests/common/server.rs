@@ -1,17 +1,17 @@
 //! Starts the server's binary on a free loopback port, and is its client.
 
-use std::io::{BufRead, BufReader, Lines, Read};
+use std::io::{BufRead, BufReader, Lines};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use ureq::Body;
-use ureq::http::Response;
+use ureq::http::{Request, Response};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_ebbtide-server");
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct Server {
     process: Child,
@@ -44,7 +44,7 @@ impl Server {
     }
 
     pub fn get(&self, path: &str) -> String {
-        let response = self.agent.get(format!("http://{}{path}", self.address)).call().unwrap();
+        let response = self.call("GET", path, "");
         assert_eq!(response.status(), 200);
         response.into_body().read_to_string().unwrap()
     }
@@ -53,18 +53,21 @@ impl Server {
         serde_json::from_str(&self.get("/memory")).unwrap()
     }
 
+    pub fn call(&self, method: &str, path: &str, body: &str) -> Response<Body> {
+        let request =
+            Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        self.agent
+            .run(request.header("content-type", "application/json").body(body).unwrap())
+            .unwrap()
+    }
+
     pub fn send(&self, body: &str) -> Response<Body> {
-        let request = self.agent.post(format!("http://{}/v1/completions", self.address));
-        request.content_type("application/json").send(body).unwrap()
+        self.call("POST", "/v1/completions", body)
     }
 
     /// The status and the body.
     pub fn post(&self, request: &Value) -> (u16, Value) {
-        let response = self.send(&request.to_string());
-        (
-            response.status().as_u16(),
-            serde_json::from_reader(BufReader::new(response.into_body().into_reader())).unwrap(),
-        )
+        status_and_json(self.send(&request.to_string()))
     }
 
     /// The choice in a successful answer.
@@ -87,7 +90,7 @@ impl Server {
         request["stream"] = true.into();
         let response = self.send(&request.to_string());
         assert_eq!(response.status(), 200);
-        events(response.into_body().into_reader())
+        events(response)
     }
 
     /// Waits until no rank holds a cache, and gives that report.
@@ -135,7 +138,20 @@ pub fn greedy_request(prompt: &[u32], count: usize) -> Value {
     json!({ "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": true })
 }
 
-fn events(body: impl Read) -> impl Iterator<Item = Value> {
+pub fn status_and_json(response: Response<Body>) -> (u16, Value) {
+    let status = response.status().as_u16();
+    (status, serde_json::from_reader(BufReader::new(response.into_body().into_reader())).unwrap())
+}
+
+/// Checks for an error with this status, whose message holds `cause`.
+#[track_caller]
+pub fn assert_refused((found, body): (u16, Value), status: u16, cause: &str) {
+    let message = body["error"]["message"].as_str().unwrap_or_default();
+    assert!(found == status && message.contains(cause), "{cause}: {found} {body}");
+}
+
+pub fn events(response: Response<Body>) -> impl Iterator<Item = Value> {
+    let body = response.into_body().into_reader();
     let data =
         |line: std::io::Result<String>| Some(line.unwrap().strip_prefix("data: ")?.to_owned());
     let events = BufReader::new(body).lines().filter_map(data).filter(|data| data != "[DONE]");

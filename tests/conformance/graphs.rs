@@ -22,7 +22,8 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     graphs_of_one_pool_never_run_at_the_same_time,
     a_buffer_from_a_capture_follows_earlier_launches_of_its_pool,
 );
-suite!(Plan::ranks(2), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
+// A capture in global mode forbids calls to every thread, and so to other ranks in its process.
+suite!(Plan::ranks(2).in_own_processes(), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
 
 const LAYERS: u32 = 4;
 

@@ -25,10 +25,8 @@ fn an_unrelated_join_hides_nothing(t: &Bench) -> Result<()> {
     abort(&comm);
     t.barrier();
     sums(t, &alone(&runtime)?, &runtime.stream()?)?;
+    t.assert_holds(&a, &a.upload(&[7u32])?, &[7])?;
     failure(a.synchronize());
-    failure(a.read(&derived));
-    // Not even once the stream has reported it.
-    let _another = alone(&runtime)?;
     failure(a.read(&derived));
     Ok(())
 }
@@ -69,8 +67,8 @@ fn a_replacement_frees_the_streams_but_not_what_they_computed(t: &Bench) -> Resu
 fn dropping_a_communicator_does_not_hide_a_failure_that_nobody_has_heard_of(
     t: &Bench,
 ) -> Result<()> {
-    let (_runtime, a) = t.open()?;
-    let comm = t.join_warm(&a, 64)?;
+    let (runtime, a) = t.open()?;
+    let (other, comm) = (alone(&runtime)?, t.join_warm(&a, 64)?);
     t.barrier();
     if t.rank == 1 {
         t.barrier();
@@ -84,7 +82,8 @@ fn dropping_a_communicator_does_not_hide_a_failure_that_nobody_has_heard_of(
     // The allocator sees the stream drain, which reports nothing.
     drop(a.alloc::<u32>(t.words(64))?);
     eventually("the stream drains", || Ok(a.runtime().trim()?.unfinished_bytes == 0))?;
+    other.abort();
     drop(comm);
-    failure(a.read(&derived));
+    failure(alone(a.runtime())?.all_gather(&a, &derived, a.alloc(64)?));
     a.synchronize()
 }

@@ -1,7 +1,7 @@
 //! What a failed collective wrote never comes back as data, by any route.
 
 use ebbtide::Reduce::Sum;
-use ebbtide::{Buffer, Communicator, Result, Runtime, Stream};
+use ebbtide::{Buffer, CommId, Communicator, Result, Runtime, Stream};
 
 use crate::harness::{Bench, abort, alone, eventually, failure};
 
@@ -18,6 +18,10 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     a_launch_fails_with_any_of_its_communicators,
     a_launch_that_replaces_a_failed_result_makes_it_readable,
 );
+// These need hundreds of communicators, dozens of ranks, or an abort at an exact moment.
+suite!(Plan::ranks(1), [sim]: another_threads_fence_does_not_hide_a_follower);
+suite!(Plan::ranks(20), [host]: garbage_does_not_outrun_the_notice_down_a_long_pipeline);
+suite!(Plan::ranks(1), [sim]: a_wait_under_way_fails_with_a_graph_of_the_applications);
 // Imaginary ranks pass nothing on.
 suite!(Plan::ranks(3), [host, cuda]: a_send_queued_behind_a_failed_call_fails_at_both_ends);
 
@@ -241,4 +245,71 @@ fn a_launch_that_replaces_a_failed_result_makes_it_readable(t: &Bench) -> Result
     failure(a.read(&y));
     graph.launch(&a)?;
     t.assert_holds(&a, &y, &[1; 64])
+}
+
+fn another_threads_fence_does_not_hide_a_follower(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let b = runtime.stream()?;
+    for _ in 0..200 {
+        let (comm, mut y, mut copy) = (alone(&runtime)?, a.alloc::<u32>(4)?, b.alloc(4)?);
+        t.lose_peer();
+        let (fences, called) = (runtime.stats().fences, std::sync::OnceLock::new());
+        std::thread::scope(|scope| {
+            scope.spawn(|| while called.get().is_none() && a.fence().is_ok() {});
+            while runtime.stats().fences == fences {}
+            called.get_or_init(|| comm.inline().all_reduce(&a, &mut y, Sum).map(drop)).clone()
+        })?;
+        b.copy(&y, &mut copy)?;
+        abort(&comm);
+        failure(b.read(&copy));
+    }
+    Ok(())
+}
+
+/// Each rank has a communicator with the one before it and another with the one after.
+fn garbage_does_not_outrun_the_notice_down_a_long_pipeline(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let ids = t.share(&CommId::new(&runtime)?.to_bytes());
+    let link = |maker: usize, rank| {
+        Communicator::join(
+            &runtime,
+            CommId::from_bytes(ids[maker][..].try_into().unwrap()),
+            rank,
+            2,
+        )
+    };
+    let before = (t.rank > 0).then(|| link(t.rank - 1, 1)).transpose()?;
+    let after = (t.rank + 1 < t.world).then(|| link(t.rank, 0)).transpose()?;
+    let Some(before) = before else {
+        t.barrier();
+        t.barrier();
+        return Ok(());
+    };
+    let arriving = match t.rank {
+        1 => before.all_reduce(&a, a.alloc::<u32>(4)?, Sum),
+        _ => before.receive(&a, a.alloc(4)?, 0),
+    };
+    let y = arriving?.wait(&a)?;
+    after.iter().try_for_each(|after| after.send(&a, &y, 1).map(drop))?;
+    t.barrier();
+    if t.rank == 1 {
+        before.abort();
+    }
+    failure(a.read(&y));
+    t.barrier();
+    Ok(())
+}
+
+fn a_wait_under_way_fails_with_a_graph_of_the_applications(t: &Bench) -> Result<()> {
+    let ((runtime, a), sim) = (t.open()?, t.sim.as_ref().unwrap());
+    let (comm, mut y) = (alone(&runtime)?, a.alloc::<u32>(4)?);
+    let (graph, captured) =
+        sim.foreign_capture(&a, || comm.all_reduce(&a, &mut y, Sum).map(drop))?;
+    captured?;
+    sim.stall_peer();
+    graph.launch(&a)?;
+    let fence = a.fence()?;
+    sim.abort_peer();
+    failure(fence.synchronize());
+    Ok(())
 }

@@ -11,6 +11,24 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     a_capture_survives_requests_on_other_streams,
 );
 
+// No real device is small enough to run short of addresses in a test.
+suite!(Plan::ranks(1), [sim]: a_stream_that_stays_stuck_does_not_use_up_the_addresses);
+
+fn a_stream_that_stays_stuck_does_not_use_up_the_addresses(_: &Bench) -> Result<()> {
+    let sim = ebbtide::sim::Sim::builder().capacity(1 << 30).build();
+    let runtime = ebbtide::Runtime::builder().sim(sim).open()?;
+    let (a, _gate) = (runtime.stream()?.for_untracked_use(), runtime.stream()?.hold()?);
+    let (mut random, mut live) = (fastrand::Rng::with_seed(1), Vec::new());
+    for _ in 0..20_000 {
+        if live.len() == 5 {
+            live.swap_remove(random.usize(..5));
+        }
+        live.push(a.alloc::<u8>(random.usize(1..=100) << 20)?);
+    }
+    assert!(runtime.stats().mapped_address_bytes > 4 << 30, "too few pages moved to show it");
+    Ok(())
+}
+
 fn untracked(t: &Bench) -> Result<(Stream, Stream, Stream)> {
     let (runtime, a) = t.open()?;
     Ok((a.for_untracked_use(), runtime.stream()?.for_untracked_use(), runtime.stream()?))

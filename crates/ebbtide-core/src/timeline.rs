@@ -116,6 +116,10 @@ impl Timeline {
         self.lines[stream.index()].fences_device = true;
     }
 
+    pub(crate) fn fences_device(&self, stream: StreamId) -> bool {
+        self.lines[stream.index()].fences_device
+    }
+
     /// Whether work is about to be queued on the stream.
     pub fn has_open_access(&self, stream: StreamId) -> bool {
         self.lines[stream.index()].accesses > 0
@@ -142,6 +146,11 @@ impl Timeline {
         let line = &mut self.lines[stream.index()];
         line.epoch += u64::from(!line.ended);
         self.now(stream)
+    }
+
+    /// The first of the stream's work that the host has not seen finish.
+    pub fn first_unseen(&self, stream: StreamId) -> Stamp {
+        Stamp { stream, epoch: self.host.get(stream) + 1 }
     }
 
     /// The first of the stream's work that may follow `work`, which the host has not seen finish.

@@ -1,8 +1,11 @@
 //! Teardown that a drop must not wait for.
 //!
 //! A process that exits while a thread is inside the driver or NCCL can crash in their own exit
-//! handlers, so the exit waits a little for teardowns under way.
+//! handlers, so the exit waits a little for teardowns under way. NCCL can need a peer for longer
+//! than that; the process then ends without running those handlers.
 
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, Once};
 use std::time::Duration;
 
@@ -12,19 +15,53 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 
 static UNDER_WAY: Mutex<usize> = Mutex::new(0);
 static ENDED: Condvar = Condvar::new();
+static INSIDE_NCCL: AtomicUsize = AtomicUsize::new(0);
+
+unsafe extern "C" {
+    /// As `atexit`, with the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+fn watch_exit() {
+    extern "C" fn exiting(status: c_int, _: *mut c_void) {
+        drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), EXIT_PATIENCE, |count| *count > 0));
+        if INSIDE_NCCL.load(Ordering::SeqCst) > 0 {
+            // SAFETY: null flushes every stream, and the process is ending anyway.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status);
+            }
+        }
+    }
+    static REGISTER: Once = Once::new();
+    // Handlers run last in, first out, so this one precedes those of libraries already loaded.
+    // SAFETY: the handler is a plain function that does not unwind.
+    REGISTER.call_once(|| _ = unsafe { on_exit(exiting, std::ptr::null_mut()) });
+}
+
+/// Held by a thread that is freeing a communicator, which nobody may be waiting for.
+pub(crate) struct InsideNccl(());
+
+impl InsideNccl {
+    pub fn enter() -> Self {
+        watch_exit();
+        INSIDE_NCCL.fetch_add(1, Ordering::SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for InsideNccl {
+    fn drop(&mut self) {
+        INSIDE_NCCL.fetch_sub(1, Ordering::SeqCst);
+    }
+}
 
 /// Delays the process's exit while it exists.
 pub(crate) struct Teardown(());
 
 impl Teardown {
     pub fn begin() -> Self {
-        extern "C" fn wait_at_exit() {
-            drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), EXIT_PATIENCE, |count| *count > 0));
-        }
-        static REGISTER: Once = Once::new();
-        // Handlers run last in, first out, so this one precedes those of libraries already loaded.
-        // SAFETY: the handler is a plain function that does not unwind.
-        REGISTER.call_once(|| _ = unsafe { libc::atexit(wait_at_exit) });
+        watch_exit();
         *lock(&UNDER_WAY) += 1;
         Self(())
     }

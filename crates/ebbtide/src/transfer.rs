@@ -37,7 +37,9 @@ impl Stream {
             Error::InvalidArgument(format!("{} elements do not fit in host memory", from.len()))
         })?;
         // Waiting here, not in the copy, lets a stuck collective be named.
-        self.synchronize()?;
+        let work = self.shared().fence_now(self.inner.id)?;
+        self.shared().wait_on_host(work, "a stream's work")?;
+        self.shared().state().failures.check_work(work)?;
         if !from.is_empty() {
             data.resize(from.len(), bytemuck::Zeroable::zeroed());
             let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);

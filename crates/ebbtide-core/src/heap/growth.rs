@@ -84,10 +84,16 @@ impl Heap {
     pub(super) fn plan_growth(&mut self, request: &Request, attempt: &Attempt) -> Advice {
         let lane = request.lane.0;
         let pool = self.lanes[lane as usize].pool;
+        // A fence over the whole device may never fire, and each move uses up addresses until then.
+        let stream = self.lanes[lane as usize].stream;
+        let spares_addresses = stream.is_some_and(|stream| self.timeline.fences_device(stream))
+            && self.retired_bytes > self.address_bytes / 4
+            && request.bytes <= self.room(attempt.device_room).min(self.pools[pool].room());
         // An anchor that leaves too little room after all is no reason to fail.
         for anchor in [self.best_anchor(request), NIL] {
             let missing = request.bytes - self.space[anchor].bytes;
-            let (sources, moved, borrowed) = self.pick_pages(lane, anchor, missing, attempt);
+            let movable = if spares_addresses { 0 } else { missing };
+            let (sources, moved, borrowed) = self.pick_pages(lane, anchor, movable, attempt);
             let cap_room = self.pools[pool].room() - borrowed;
             let room = self.room(attempt.device_room).min(cap_room);
             let page = self.policy.page_for(self.pools[pool].reserved + missing, &self.stats);

@@ -109,6 +109,7 @@ pub struct Heap {
     pending: Vec<NodeId>,
     retired: Vec<NodeId>,
     retired_bytes: u64,
+    address_bytes: u64,
     /// Bytes that threads are now asking the driver for; they count against the limit.
     incoming_bytes: u64,
     /// Orders handed out whose outcome has not come back.
@@ -120,7 +121,7 @@ pub struct Heap {
 impl Heap {
     /// An empty heap over a reserved range, with a default pool.
     pub fn new(addresses: Range<u64>, policy: Policy) -> Self {
-        let space = Space::new(addresses);
+        let (address_bytes, space) = (addresses.end - addresses.start, Space::new(addresses));
         let mut heap = Self {
             timeline: Timeline::default(),
             policy,
@@ -133,6 +134,7 @@ impl Heap {
             pending: Vec::new(),
             retired: Vec::new(),
             retired_bytes: 0,
+            address_bytes,
             incoming_bytes: 0,
             open_orders: 0,
             stats: Stats::default(),

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use ebbtide_core::CollectiveId;
 
-use super::submit::Part;
+use super::health::Turn;
 use super::{Communicator, Group, InFlight, Submission};
 use crate::backend::{Call, Operation};
 use crate::graph::Capture;
@@ -53,9 +53,9 @@ impl<'a> Caller<'a> {
         let stream = if comm.inline { caller } else { &member.stream };
         let (numbered, parts) = (self.own_name.is_none(), &[(member, &calls[..])]);
         let (mut issued, is_raw) = (false, operands.is_empty());
-        let queue = |parts: &[Part]| {
+        let queue = |turns: &[Turn]| {
             issued = true;
-            self.issue(stream, calls, &parts[0], site)
+            self.issue(stream, calls, &turns[0], site)
         };
         match (Submission { name, numbered, parts, operands }).run(caller, stream, queue) {
             Ok(queued) => {
@@ -82,32 +82,31 @@ impl<'a> Caller<'a> {
         site: &'static Location<'static>,
     ) -> Result<InFlight<()>> {
         let health = &self.comm.member.health;
-        let is_new = health.expect(calls)?;
+        health.check(u64::MAX)?;
         health.check_capturable(calls)?;
         operands.iter().try_for_each(|&operand| capture.note_use(operand))?;
         capture.note_calls(&self.comm.member, calls);
         lock(&health.watch).launched_unseen |= capture.is_foreign();
 
         let name = self.own_name.unwrap_or(name_of(calls));
-        let mut part =
-            Part { turn: health.begin_call(name, self.own_name.is_none(), None)?, is_new };
-        let issued = self.issue(stream, calls, &part, site).inspect_err(|error| {
+        let mut turn = health.begin_call(name, self.own_name.is_none(), calls, None)?;
+        let issued = self.issue(stream, calls, &turn, site).inspect_err(|error| {
             if !matches!(error, Error::InvalidArgument(_) | Error::Unsupported(_)) {
                 health.fail(FailureCause::Transport(error.to_string()));
             }
         });
-        part.turn.end(None).and(issued)?;
-        Ok(InFlight::new(health.clone(), part.turn.id.sequence, None, false))
+        turn.end(None).and(issued)?;
+        Ok(InFlight::new(health.clone(), turn.id.sequence, None, false))
     }
 
     fn issue(
         self,
         stream: &Stream,
         calls: &[Call],
-        part: &Part,
+        turn: &Turn,
         site: &'static Location<'static>,
     ) -> Result<()> {
-        let CollectiveId { communicator, operation: name, sequence, .. } = part.turn.id;
+        let CollectiveId { communicator, operation: name, sequence, .. } = turn.id;
         let _span = tracing::debug_span!("collective", name, sequence).entered();
         let (health, origin) = (&self.comm.member.health, stream.shared().origin(site));
         let mut state = stream.shared().state();
@@ -120,7 +119,7 @@ impl<'a> Caller<'a> {
             state.heap.count_collective(id, operand, stream.inner.id, origin.clone());
         }
         drop(state);
-        health.link.submit(stream.raw(), calls, part.is_new)
+        health.link.submit(stream.raw(), calls, turn.is_new)
     }
 }
 

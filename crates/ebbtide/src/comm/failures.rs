@@ -7,8 +7,9 @@
 //! - On the streams that followed such a call, and on those that use their results. They can be
 //!   neither awaited nor used for collectives until the application has *moved on*.
 //!
-//! Dropping the communicator moves on. So does joining one that takes its place, but a join may be
-//! some other part of the program's, so what those streams wrote meanwhile stays unreadable.
+//! Dropping the communicator moves on, and so does joining another. But that join may be some other
+//! part of the program's. So what those streams wrote meanwhile stays unreadable, and unless the
+//! newcomer looks like a replacement, the next wait for one of them still reports the failure.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -64,6 +65,8 @@ pub(super) struct Spread {
     pub newest_communicator: u64,
     pub reach: Reach,
     pub standing: Standing,
+    /// The application has moved on without hearing of it from a stream.
+    pub owed: bool,
 }
 
 /// How much the application knows of a failure.
@@ -84,7 +87,12 @@ impl Spread {
         self.standing != Standing::MovedOn && self.reach.covers(work)
     }
 
-    fn move_on(&mut self, timeline: &mut Timeline) {
+    fn owes(&self, stream: StreamId) -> bool {
+        self.owed && self.reach.0.contains_key(&stream)
+    }
+
+    fn move_on(&mut self, timeline: &mut Timeline, is_replaced: bool) {
+        self.owed = !is_replaced && self.standing != Standing::Reported;
         for stream in timeline.streams().collect::<Vec<_>>() {
             let last = timeline.now(stream);
             if self.reach.covers(last) && timeline.start_epoch(stream) != last {
@@ -117,6 +125,13 @@ impl Failures {
         unknown.for_each(|spread| spread.standing = Standing::Known);
     }
 
+    /// The application has aborted this communicator, so it knows of that failure and no other.
+    pub(super) fn note_aborted(&mut self, communicator: u64) {
+        for spread in self.spreads.iter_mut().filter(|spread| spread.communicator == communicator) {
+            spread.standing = spread.standing.max(Standing::Known);
+        }
+    }
+
     pub(super) fn note_dropped(&mut self, communicator: u64) {
         self.spreads.retain_mut(|spread| {
             if spread.communicator == communicator && spread.standing == Standing::Unknown {
@@ -128,14 +143,13 @@ impl Failures {
 
     /// A communicator has been joined at this rank and world.
     pub(super) fn note_joined(&mut self, timeline: &mut Timeline, place: (usize, usize)) {
-        self.move_on(timeline, |spread| {
-            spread.place == place || spread.standing == Standing::Reported
-        });
-    }
-
-    fn move_on(&mut self, timeline: &mut Timeline, from: impl Fn(&Spread) -> bool) {
-        self.spreads.retain(|spread| spread.standing != Standing::Orphaned || !from(spread));
-        self.spreads.iter_mut().filter(|spread| from(spread)).for_each(|s| s.move_on(timeline));
+        for spread in &mut self.spreads {
+            match spread.standing {
+                Standing::Orphaned => {}
+                Standing::MovedOn => spread.owed &= spread.place != place,
+                _ => spread.move_on(timeline, spread.place == place),
+            }
+        }
     }
 
     /// `first` is the first work of a stream that may have an old one's index.
@@ -150,6 +164,17 @@ impl Failures {
                 spread.reach.begin(timeline.start_epoch(stream));
             }
         }
+    }
+
+    /// As [`Failures::check_work`], for a wait that has no buffer to go by.
+    pub fn check_wait(&mut self, work: Stamp) -> Result<()> {
+        self.check_work(work)?;
+        let Some(spread) = self.spreads.iter_mut().find(|spread| spread.owes(work.stream)) else {
+            return Ok(());
+        };
+        spread.owed = false;
+        let communicator = spread.communicator;
+        Err(self.report(communicator))
     }
 
     /// Fails if the work follows a failure that the application has not moved on from.
@@ -168,7 +193,7 @@ impl Failures {
     /// was joined after the failure shows that it is the replacement.
     pub(super) fn check_call(
         &mut self,
-        heap: &mut Heap,
+        heap: &Heap,
         communicator: u64,
         stream: StreamId,
         operands: &[Operand],
@@ -179,10 +204,9 @@ impl Failures {
         let usable = operands.iter().filter(|operand| heap.check_usable(operand.block).is_ok());
         let writes = usable.flat_map(|operand| heap.writes(operand.block));
         let sources: Vec<_> = writes.chain([heap.timeline.now(stream)]).collect();
-        self.move_on(&mut heap.timeline, |spread| {
-            communicator > spread.newest_communicator
-                && sources.iter().any(|&work| spread.stops(work))
-        });
+        for spread in self.spreads.iter_mut().filter(|spread| spread.owes(stream)) {
+            spread.owed = communicator <= spread.newest_communicator;
+        }
         sources.into_iter().try_for_each(|work| self.check_work(work))
     }
 

@@ -38,10 +38,10 @@ pub(super) struct Health {
 
 #[derive(Default)]
 pub(super) struct Watch {
-    /// Calls on the device, oldest first, and since when each has had its turn.
-    pub queued: VecDeque<(CollectiveId, Stamp, Instant)>,
-    /// A call that a thread is still making, and where its work goes; it can block on a peer.
-    calling: Option<(CollectiveId, Option<Stamp>, Instant)>,
+    /// Calls on the device, oldest first, each with the fence behind it.
+    queued: VecDeque<(Begun, Stamp)>,
+    /// A call that a thread is still making; it can block on a peer.
+    calling: Option<Begun>,
     last_sequence: u64,
     collectives: u64,
     /// By peer.
@@ -54,6 +54,15 @@ pub(super) struct Watch {
     pub wakers: Vec<(Stamp, Waker)>,
     pub closing: Option<Closing>,
     pub closed: Option<Result<()>>,
+}
+
+#[derive(Clone, Copy)]
+struct Begun {
+    id: CollectiveId,
+    /// The first stamp that its work can have, if it has any. Other threads' fences may follow.
+    first: Option<Stamp>,
+    /// Since when it has had its turn.
+    since: Instant,
 }
 
 #[derive(Clone)]
@@ -76,6 +85,8 @@ pub(super) struct Closing {
 pub(crate) struct Turn<'a> {
     health: &'a Health,
     pub id: CollectiveId,
+    /// The link has not had such calls before.
+    pub is_new: bool,
     ended: bool,
     _held: MutexGuard<'a, ()>,
 }
@@ -85,9 +96,8 @@ impl Turn<'_> {
     pub(super) fn end(&mut self, work: Option<Stamp>) -> Result<()> {
         self.ended = true;
         let mut watch = lock(&self.health.watch);
-        if let Some(((id, _, since), work)) = watch.calling.take().zip(work) {
-            watch.queued.push_back((id, work, since));
-        }
+        let call = watch.calling.take().zip(work);
+        watch.queued.extend(call);
         self.health.check_in(&watch, u64::MAX)
     }
 
@@ -130,27 +140,28 @@ impl Health {
         Ok(())
     }
 
-    /// Fails unless the link can take more work, and says whether these calls are new to it.
-    pub fn expect(&self, calls: &[Call]) -> Result<bool> {
-        let mut watch = lock(&self.watch);
-        self.check_open(&watch).map(|()| watch.seen.has_news(calls))
-    }
-
-    /// Begins a call that puts `calls` on the device as `work`. One of our own is not `numbered`:
-    /// it shares the next call's number.
+    /// Begins a call that gives the link `calls`, from the stamp `first` on unless it is captured.
+    /// One of our own is not `numbered`: it shares the next call's number.
     pub fn begin_call(
         &self,
         operation: &'static str,
         numbered: bool,
-        work: Option<(Stamp, &[Call])>,
+        calls: &[Call],
+        first: Option<Stamp>,
     ) -> Result<Turn<'_>> {
-        let held = lock(&self.turn);
-        let mut watch = lock(&self.watch);
+        let (mut held, mut watch) = (lock(&self.turn), lock(&self.watch));
+        let is_new = watch.seen.has_news(calls);
+        if is_new && first.is_some() {
+            // A trim may wait for a registration to end, which needs the turn.
+            drop((watch, held));
+            self.runtime.shared.ensure_headroom()?;
+            (held, watch) = (lock(&self.turn), lock(&self.watch));
+        }
         self.check_open(&watch)?;
         let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
         watch.last_sequence += u64::from(numbered);
-        watch.calling = Some((id, work.map(|work| work.0), Instant::now()));
-        for call in work.iter().flat_map(|work| work.1) {
+        watch.calling = Some(Begun { id, first, since: Instant::now() });
+        for call in calls.iter().filter(|_| first.is_some()) {
             match call.operation {
                 Operation::Send { to: peer } | Operation::Receive { from: peer } => {
                     *watch.transfers.entry(peer).or_default() += 1;
@@ -158,7 +169,7 @@ impl Health {
                 _ => watch.collectives += 1,
             }
         }
-        Ok(Turn { health: self, id, ended: false, _held: held })
+        Ok(Turn { health: self, id, is_new, ended: false, _held: held })
     }
 
     /// Makes a call that waits for peers on the host, under the watchdog's deadline.
@@ -167,7 +178,7 @@ impl Health {
         name: &'static str,
         call: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
-        let mut turn = self.begin_call(name, false, None)?;
+        let mut turn = self.begin_call(name, false, &[], None)?;
         let outcome = call();
         turn.end(None).and(outcome)
     }
@@ -201,7 +212,7 @@ impl Health {
         }
         shared.any_failure.store(true, Ordering::Release);
         let mut state = shared.state();
-        let work = watch.unfinished(&state);
+        let work: Vec<_> = watch.unfinished(&state).into_iter().map(|(first, _)| first).collect();
         let next = CollectiveId::new(self.number, "the next call", watch.last_sequence + 1);
         let CollectiveId { operation, sequence, .. } = watch.oldest().map_or(next, |call| call.0);
         let (rank, world) = (self.rank, self.world);
@@ -215,6 +226,7 @@ impl Health {
             place: (rank, world),
             newest_communicator: newest,
             reach: reach.clone(),
+            owed: false,
             standing: if abandoned { Standing::Orphaned } else { Standing::Unknown },
         };
         state.failures.add(sequence, error.clone(), spread);
@@ -233,20 +245,20 @@ impl Health {
     pub fn is_spoilt_by(&self, reach: &Reach) -> bool {
         let mut watch = lock(&self.watch);
         let state = self.runtime.shared.state();
-        let mut work = watch.unfinished(&state);
-        // The call being made goes wherever its stream has got to.
-        work.extend(watch.calling.and_then(|call| Some(state.heap.timeline.now(call.1?.stream))));
-        work.into_iter().any(|work| reach.covers(work))
+        watch.unfinished(&state).into_iter().any(|(_, last)| reach.covers(last))
             || watch.registered.iter().any(|registered| state.heap.is_retired(registered.pool))
     }
 
     /// Tells the peers that this rank has failed or, if it has no unfinished call, that it is
-    /// leaving. Only its first word counts.
-    pub fn say_last_word(&self) {
+    /// leaving.
+    pub fn say_last_word(&self, depth: u64) {
         self.forget_seen();
         let (watch, Some(peers)) = (lock(&self.watch), &self.peers) else { return };
         match &watch.failure {
-            Some(failure) => peers.tell(|_| Notice::Failed(failure.cause.clone())),
+            Some(Failure { cause, busy: true, .. }) => {
+                peers.tell(|_| Notice::Failed { cause: cause.clone(), depth });
+            }
+            Some(Failure { cause, .. }) => peers.tell(|_| Notice::Quit(cause.clone())),
             None if watch.oldest().is_none() => peers.tell(|rank| Notice::Left(watch.tally(rank))),
             None => {}
         }
@@ -293,14 +305,14 @@ impl Health {
     fn forget_seen(&self) -> Option<(Stamp, Instant)> {
         let mut watch = lock(&self.watch);
         watch.forget_seen(&self.runtime.shared.state());
-        watch.queued.front().map(|&(_, work, since)| (work, since))
+        watch.queued.front().map(|&(call, fence)| (fence, call.since))
     }
 }
 
 impl Watch {
     pub fn oldest(&self) -> Option<(CollectiveId, Instant)> {
-        let queued = self.queued.front().map(|&(id, _, since)| (id, since));
-        queued.or(self.calling.map(|(id, _, since)| (id, since)))
+        let oldest = self.queued.front().map(|&(call, _)| call).or(self.calling);
+        oldest.map(|call| (call.id, call.since))
     }
 
     pub fn tally(&self, peer: usize) -> Tally {
@@ -311,18 +323,20 @@ impl Watch {
     fn forget_seen(&mut self, state: &State) {
         let seen = self.queued.iter().take_while(|call| state.heap.timeline.seen(call.1)).count();
         self.queued.drain(..seen);
-        if let Some((.., since)) = self.queued.front_mut().filter(|_| seen > 0) {
-            *since = Instant::now();
+        if let Some((next, _)) = self.queued.front_mut().filter(|_| seen > 0) {
+            next.since = Instant::now();
         }
     }
 
-    /// The work that may have a call of this link's that the host has not seen finish.
-    fn unfinished(&mut self, state: &State) -> Vec<Stamp> {
+    /// The first and last stamps of all work that may have a call of this link's in it, and that
+    /// the host has not seen finish.
+    fn unfinished(&mut self, state: &State) -> Vec<(Stamp, Stamp)> {
         self.forget_seen(state);
         let timeline = &state.heap.timeline;
+        let queued = self.queued.iter().filter_map(|&(call, fence)| call.first.zip(Some(fence)));
         let anywhere = timeline.streams().filter(|_| self.launched_unseen);
-        let queued = self.queued.iter().map(|call| call.1);
-        let calling = self.calling.and_then(|call| call.1);
-        queued.chain(calling).chain(anywhere.map(|stream| timeline.now(stream))).collect()
+        let open_ended = (self.calling.and_then(|call| call.first).into_iter())
+            .chain(anywhere.map(|stream| timeline.first_unseen(stream)));
+        queued.chain(open_ended.map(|first| (first, timeline.now(first.stream)))).collect()
     }
 }

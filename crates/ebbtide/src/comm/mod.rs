@@ -19,10 +19,11 @@ use std::sync::{Arc, Condvar, Mutex};
 pub(crate) use failures::Failures;
 pub use group::Group;
 use health::Health;
+pub(crate) use health::Turn;
 pub use in_flight::{Finished, InFlight};
 pub use registration::Registration;
 pub(crate) use roster::Communicators;
-pub(crate) use submit::{Part, Submission};
+pub(crate) use submit::Submission;
 
 use crate::backend::{Joined, Link};
 use crate::host::Transport;
@@ -211,7 +212,7 @@ impl Communicator {
     /// is written again.
     pub fn abort(&self) {
         self.member.health.fail(FailureCause::Aborted);
-        self.runtime().shared.state().failures.note_known();
+        self.runtime().shared.state().failures.note_aborted(self.member.number());
     }
 
     /// Waits for its calls, then frees it, each within the `shutdown_deadline` setting. Drop its

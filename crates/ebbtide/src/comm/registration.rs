@@ -52,7 +52,14 @@ impl Communicator {
     pub fn register(&self, pool: &Pool, registration: Registration) -> Result<()> {
         let (runtime, health) = (self.runtime(), &self.member.health);
         let (open, addresses) = pool.registered_range(runtime)?;
+        // NCCL places a window by what each rank has ended so far, so that must not be a matter
+        // of timing.
+        let dropped = match registration {
+            Registration::Window => health.await_dropped_pools()?,
+            Registration::Buffers => Vec::new(),
+        };
         let register = || {
+            health.end_registrations(&dropped);
             let (bytes, window) =
                 (addresses.end - addresses.start, registration == Registration::Window);
             let token = Some(health.link.register(addresses.start, bytes, window)?);
@@ -112,11 +119,30 @@ impl Health {
         }
     }
 
+    /// The registered pools that have no handle or buffer left, once their work has finished.
+    fn await_dropped_pools(&self) -> Result<Vec<PoolId>> {
+        let (shared, mut dropped) = (&self.runtime.shared, Vec::new());
+        let pools: Vec<_> = lock(&self.watch).registered.iter().map(|r| r.pool).collect();
+        for pool in pools {
+            let Some(work) = shared.state().heap.last_work_in(pool) else { continue };
+            work.into_iter().try_for_each(|work| shared.wait_on_host(work, "a pool's work"))?;
+            dropped.push(pool);
+        }
+        Ok(dropped)
+    }
+
+    /// The caller has the turn. Meanwhile an id may have gone to a new pool, which is left alone.
+    fn end_registrations(&self, pools: &[PoolId]) {
+        let (mut watch, state) = (lock(&self.watch), self.runtime.shared.state());
+        let is_due = |pool| pools.contains(&pool) && state.heap.is_closed_and_drained(pool);
+        let ended: Vec<_> = watch.registered.extract_if(.., |r| is_due(r.pool)).collect();
+        drop((state, watch));
+        drop(ended);
+    }
+
     fn deregister(&self, pool: PoolId) {
         let end = || {
-            let ended: Vec<_> =
-                lock(&self.watch).registered.extract_if(.., |r| r.pool == pool).collect();
-            drop(ended);
+            self.end_registrations(&[pool]);
             Ok(())
         };
         // If the communicator is ending, that ends them.

@@ -88,12 +88,18 @@ impl Communicators {
             lock(&health.watch).failure.as_ref().map(|failure| (health.clone(), failure.busy))
         };
         let failed: Vec<_> = lock(&self.open).iter().rev().filter_map(with_failure).collect();
-        failed.iter().for_each(|(health, _)| health.say_last_word());
         let peers = || failed.iter().filter_map(|(health, _)| health.peers.as_ref());
-        // Each is asked in every round, so that their waits run at the same time.
-        while failed.iter().any(|&(_, busy)| busy)
-            && !peers().map(Peers::have_been_told).fold(true, |all, told| all & told)
-        {
+        let heard = || peers().map(Peers::depth).max().unwrap_or(0);
+        let busy = failed.iter().filter(|&&(_, busy)| busy).count();
+        let ours = heard() + u64::from(busy > 1);
+        loop {
+            let depth = heard().max(ours);
+            failed.iter().for_each(|(health, _)| health.say_last_word(depth));
+            // Each is asked in every round, so that their waits run at the same time.
+            let untold = peers().filter(|peers| !peers.have_been_told()).count();
+            if busy == 0 || (untold == 0 && heard() <= depth) {
+                break;
+            }
             std::thread::sleep(Duration::from_millis(2));
         }
         failed.iter().for_each(|(health, _)| health.link.interrupt());
@@ -107,7 +113,8 @@ fn say_goodbye_at_exit(health: &Arc<Health>) {
         let Ok(open) = EVERY_OPEN.try_lock().map(|open| open.clone()) else { return };
         let ours = open.iter().filter(|(process, _)| *process == std::process::id());
         for health in ours.filter_map(|(_, health)| health.upgrade()) {
-            health.say_last_word();
+            health.poll_oldest(Duration::ZERO, Duration::ZERO);
+            health.say_last_word(0);
             // The last handle would tear the runtime down, which is too late now.
             std::mem::forget(health);
         }

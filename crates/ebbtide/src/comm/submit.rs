@@ -19,13 +19,6 @@ pub(crate) struct Submission<'a> {
     pub operands: &'a [Operand],
 }
 
-/// A communicator's part in a submission under way.
-pub(crate) struct Part<'a> {
-    pub turn: Turn<'a>,
-    /// The link has not had such calls before.
-    pub is_new: bool,
-}
-
 impl<'a> Submission<'a> {
     /// Has `queue` put the work on `stream`, after `caller`'s work so far and the operands' earlier
     /// uses. If it has calls, returns the first one's number and a fence behind it.
@@ -33,18 +26,11 @@ impl<'a> Submission<'a> {
         &self,
         caller: &Stream,
         stream: &Stream,
-        queue: impl FnOnce(&[Part]) -> Result<()>,
+        queue: impl FnOnce(&[Turn]) -> Result<()>,
     ) -> Result<Option<(u64, Stamp)>> {
         let (shared, id) = (stream.shared(), stream.inner.id);
-        let mut is_new = false;
-        for (member, calls) in self.parts {
-            is_new |= member.health.expect(calls)?;
-        }
         // Before any wait is queued, so that a refusal leaves the communicator's stream unspoilt.
         self.check_sources(caller, self.operands)?;
-        if is_new {
-            shared.ensure_headroom()?;
-        }
         if caller.inner.id != id {
             let so_far = shared.state().heap.timeline.now(caller.inner.id);
             stream.depend_on(so_far)?;
@@ -52,32 +38,35 @@ impl<'a> Submission<'a> {
 
         let (mut accesses, work) = self.begin_accesses(stream)?;
         let begin = |&(member, calls): &(&'a Member, _)| {
-            let turn = member.health.begin_call(self.name, self.numbered, Some((work, calls)))?;
-            Ok(Part { turn, is_new })
+            member.health.begin_call(self.name, self.numbered, calls, Some(work))
         };
-        let mut parts = self.parts.iter().map(begin).collect::<Result<Vec<_>>>()?;
+        // Only a graph has several, so the rest need not allocate.
+        let turns: &mut [Turn] = match self.parts {
+            [only] => &mut [begin(only)?],
+            several => &mut several.iter().map(begin).collect::<Result<Vec<_>>>()?,
+        };
         // A failure from now on finds these calls, and this finds any that came since the last look.
         self.check_sources(stream, &[])?;
 
-        let queued = queue(&parts);
+        let queued = queue(turns);
         if let Err(refusal @ (Error::InvalidArgument(_) | Error::Unsupported(_))) = queued {
             return Err(refusal);
         }
         // The operands' last use must come before the fence, or a stream that waits for the fence
         // would not be known to follow it.
-        accesses.end(&parts, queued.is_ok());
-        let Some(sequence) = parts.first().map(|part| part.turn.id.sequence) else {
+        accesses.end(turns, queued.is_ok());
+        let Some(sequence) = turns.first().map(|turn| turn.id.sequence) else {
             return queued.map(|()| None);
         };
         let fenced = queued.and_then(|()| shared.fence_now(id));
         let work = match &fenced {
             Ok(work) => Some(*work),
             Err(error) => {
-                parts.iter().for_each(|part| _ = part.turn.fail(error));
+                turns.iter().for_each(|turn| _ = turn.fail(error));
                 shared.fence_now(id).ok()
             }
         };
-        parts.iter_mut().map(|part| part.turn.end(work)).fold(Ok(()), Result::and)?;
+        turns.iter_mut().map(|turn| turn.end(work)).fold(Ok(()), Result::and)?;
         fenced.map(|work| Some((sequence, work)))
     }
 
@@ -86,6 +75,7 @@ impl<'a> Submission<'a> {
         let Some((newest, _)) = self.parts.last().filter(|_| stream.shared().has_failures()) else {
             return Ok(());
         };
+        self.parts.iter().try_for_each(|(member, _)| member.health.check(u64::MAX))?;
         let State { heap, failures, .. } = &mut *stream.shared().state();
         failures.check_call(heap, newest.number(), stream.inner.id, operands)
     }
@@ -118,7 +108,7 @@ struct Accesses<'a> {
 impl Accesses<'_> {
     /// Marks what the calls write as their result. Only work that is surely `queued` replaces
     /// what was there.
-    fn end(&mut self, parts: &[Part], queued: bool) {
+    fn end(&mut self, turns: &[Turn], queued: bool) {
         self.ended = true;
         let id = self.stream.inner.id;
         let State { heap, failures, .. } = &mut *self.stream.shared().state();
@@ -126,10 +116,10 @@ impl Accesses<'_> {
             if let Some(bytes) = replaces.filter(|_| queued) {
                 heap.overwrite(block, bytes, false);
             }
-            for part in parts {
-                heap.note_collective(block, part.turn.id);
+            for turn in turns {
+                heap.note_collective(block, turn.id);
                 if kind == AccessKind::Write {
-                    failures.note_result(heap, block, part.turn.id);
+                    failures.note_result(heap, block, turn.id);
                 }
             }
             heap.end_access(block, id, kind, Span::Queued);

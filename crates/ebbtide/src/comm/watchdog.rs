@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::health::{Closing, Health, Watch};
 use crate::background::{self, Teardown};
-use crate::notices::{self, News};
+use crate::notices::News;
 use crate::{FailureCause, Result, lock};
 
 /// A fraction of the peers' lease.
@@ -18,8 +18,8 @@ const TICK: Duration = Duration::from_millis(10);
 const POLL_AFTER: Duration = Duration::from_millis(50);
 /// How long one look at the device may take while a task awaits a call.
 const AWAITED_TICK: Duration = Duration::from_micros(200);
-/// How long calls get to finish after a peer has died, as it may have done its part in them.
-const AFTER_DEATH: Duration = Duration::from_millis(100);
+/// How long calls get to finish after a peer has died or quit, as it may have done its part.
+const AFTER_LOSS: Duration = Duration::from_millis(100);
 
 impl Health {
     pub fn start_watchdog(self: &Arc<Self>) -> Result<()> {
@@ -50,7 +50,7 @@ impl Health {
             if watch.closing.is_some() && watch.oldest().is_none() {
                 self.decided.store(true, Ordering::Release);
                 drop(watch);
-                self.say_last_word();
+                self.say_last_word(0);
                 break self.link.close(self.runtime.settings().shutdown_deadline);
             }
             let closing = watch.closing.as_ref().map(|closing| closing.since);
@@ -97,16 +97,14 @@ impl Health {
 
     /// What the peers have said or done that fails the communicator, if anything.
     fn listen(&self) -> Option<FailureCause> {
-        let News { failure, death, departures } = self.peers.as_ref()?.look();
+        let News { failure, loss, departures } = self.peers.as_ref()?.look();
         if failure.is_some() {
-            // A peer that aborts after its last call is often only a moment ahead of us.
-            self.poll_oldest(Duration::ZERO, TICK);
             return failure;
         }
         let watch = lock(&self.watch);
         let idle = watch.oldest().is_none();
-        if let Some((rank, _)) = death.filter(|(_, since)| idle || since.elapsed() > AFTER_DEATH) {
-            return Some(notices::died(rank));
+        if let Some((cause, _)) = loss.filter(|(_, since)| idle || since.elapsed() > AFTER_LOSS) {
+            return Some(cause);
         }
         let (rank, _) = departures.into_iter().find(|&(rank, theirs)| {
             let ours = watch.tally(rank);

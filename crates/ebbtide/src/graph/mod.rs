@@ -16,7 +16,7 @@ use ebbtide_core::{BlockId, PoolKind, PoolSpec};
 
 use crate::access::Operand;
 use crate::backend::{Call, RawGraph};
-use crate::comm::{Member, Part, Submission};
+use crate::comm::{Member, Submission, Turn};
 use crate::pool::OpenPool;
 use crate::{PoolStats, Result, Runtime, Stream, lock};
 
@@ -133,7 +133,7 @@ impl Graph {
         let parts: Vec<_> =
             self.calls.iter().map(|(member, calls)| (&**member, &**calls)).collect();
         let launch = Submission { name: "graph launch", numbered: true, parts: &parts, operands };
-        let queue = |_: &[Part]| {
+        let queue = |_: &[Turn]| {
             let outcome = shared.backend.launch(self.raw, stream.raw());
             let heap = &mut shared.state().heap;
             heap.add_debt(pool, heap.timeline.now(on));

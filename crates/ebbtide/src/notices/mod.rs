@@ -9,6 +9,10 @@
 //!
 //! The watchdog keeps the lease fresh, so the usual check is one reading of the clock. Neither
 //! rule needs a frozen peer to act: its lease lapses, and it looks before it believes anything.
+//!
+//! A rank may have calls on another communicator queued behind the failed ones. It then passes the
+//! notice on, and says so. The garbage would outrun that, so everyone holds off for as long as word
+//! comes back of the notice having gone further.
 
 mod memory;
 pub(crate) mod tcp;
@@ -27,10 +31,10 @@ use crate::{FailureCause, lock};
 pub(crate) const LEASE: Duration = Duration::from_millis(50);
 /// Longer than a lease, with time to spare for a notice that a peer passes on.
 const QUIET: Duration = Duration::from_millis(100);
-/// A slow peer gets this long to fail its other communicators, which would send the garbage on.
-const ANSWER_PATIENCE: Duration = Duration::from_millis(400);
+/// The same, while a peer has not answered or the notice is being passed on.
+const LONG_QUIET: Duration = Duration::from_millis(400);
 /// A machine that has been out of reach for this long is given up.
-const SILENCE: Duration = Duration::from_secs(8);
+const SILENCE: Duration = Duration::from_secs(20);
 /// The two ends of a broken wire give up at most this far apart.
 const SILENCE_SKEW: Duration = Duration::from_secs(4);
 
@@ -45,10 +49,22 @@ pub(crate) struct Tally {
 /// A rank's last word on a communicator.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Notice {
-    /// It is about to abort.
-    Failed(FailureCause),
+    /// It is about to abort, with calls unfinished, so its kernels may leave garbage.
+    Failed {
+        cause: FailureCause,
+        /// The most communicators that it knows the failure to have crossed, one after another.
+        depth: u64,
+    },
+    /// It aborts with no call unfinished.
+    Quit(FailureCause),
     /// It has finished these calls, and makes no more.
     Left(Tally),
+}
+
+impl Notice {
+    fn depth(&self) -> u64 {
+        if let Self::Failed { depth, .. } = self { *depth } else { 0 }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -82,8 +98,8 @@ pub(crate) trait Wires: Send {
 pub(crate) struct News {
     /// Calls that finish after the lease may be garbage.
     pub failure: Option<FailureCause>,
-    /// A rank that went without a word, and when. Calls that still finish are good.
-    pub death: Option<(usize, Instant)>,
+    /// Why a rank has died or quit, and when that was heard. Calls that still finish are good.
+    pub loss: Option<(FailureCause, Instant)>,
     pub departures: Vec<(usize, Tally)>,
 }
 
@@ -102,7 +118,7 @@ impl Switchboard {
             match heard {
                 Heard::Notice(key, notice) => {
                     if let Some(notices) = self.notices.get_mut(&key) {
-                        notices.entry(from).or_insert(notice);
+                        notices.insert(from, notice);
                     }
                 }
                 end => _ = self.ended.insert(from, (Instant::now(), end == Heard::Lost)),
@@ -129,9 +145,11 @@ pub(crate) struct Peers {
 struct Progress {
     /// Kept, so that no later look renews the lease.
     failure: Option<FailureCause>,
-    spoke: Option<Instant>,
-    /// How many peers had not answered at the last look, and since when that has been so.
-    unanswered: Option<(usize, Instant)>,
+    loss: Option<(FailureCause, Instant)>,
+    /// When this rank first spoke, and the depth that it gave last.
+    spoke: Option<(Instant, u64)>,
+    /// That depth and the peers that had not answered, and since when both have been the same.
+    quiet: Option<((u64, usize), Instant)>,
 }
 
 impl Peers {
@@ -166,13 +184,18 @@ impl Peers {
     pub fn look(&self) -> News {
         let (began, board) = (self.opened.elapsed(), &mut *lock(&self.board));
         board.receive();
-        let (progress, mut news) = (&mut *lock(&self.progress), News::default());
+        let (progress, mut departures) = (&mut *lock(&self.progress), Vec::new());
         let notices = &board.notices[&self.key];
         let rank_of = |wire: usize| self.wires.iter().position(|&known| known == wire);
         for (rank, notice) in notices.iter().filter_map(|(&wire, n)| Some((rank_of(wire)?, n))) {
             match notice {
-                Notice::Failed(cause) => _ = progress.failure.get_or_insert(passed_on(rank, cause)),
-                Notice::Left(tally) => news.departures.push((rank, *tally)),
+                Notice::Failed { cause, .. } => {
+                    progress.failure.get_or_insert_with(|| passed_on(rank, cause));
+                }
+                Notice::Quit(cause) => {
+                    progress.loss.get_or_insert_with(|| (passed_on(rank, cause), Instant::now()));
+                }
+                Notice::Left(tally) => departures.push((rank, *tally)),
             }
         }
         let wordless = board.ended.iter().filter(|(wire, _)| !notices.contains_key(wire));
@@ -184,23 +207,29 @@ impl Peers {
                 // There was time for it to abort, and a reset connection can lose its notice.
                 progress.failure.get_or_insert(died(rank));
             } else {
-                news.death = news.death.filter(|&(_, first)| first < since).or(Some((rank, since)));
+                progress.loss.get_or_insert_with(|| (died(rank), since));
             }
         }
         if progress.failure.is_none() {
             let end = (began + board.wires.lease()).as_nanos() as u64;
             self.lease_end.fetch_max(end, Ordering::Release);
         }
-        News { failure: progress.failure.clone(), ..news }
+        News { failure: progress.failure.clone(), loss: progress.loss.clone(), departures }
     }
 
-    /// Sends each rank this one's last word, unless it has been sent already.
+    /// The greatest depth that a peer has given.
+    pub fn depth(&self) -> u64 {
+        lock(&self.board).notices[&self.key].values().map(Notice::depth).max().unwrap_or(0)
+    }
+
+    /// Sends each rank this one's last word. Only a greater depth is worth saying it again.
     pub fn tell(&self, notice_for: impl Fn(usize) -> Notice) {
         let (board, mut progress) = (&mut *lock(&self.board), lock(&self.progress));
-        if progress.spoke.is_some() {
-            return;
-        }
-        progress.spoke = Some(Instant::now());
+        let depth = notice_for(self.rank).depth();
+        progress.spoke = match progress.spoke {
+            Some((_, told)) if told >= depth => return,
+            spoke => Some((spoke.map_or_else(Instant::now, |(first, _)| first), depth)),
+        };
         for (rank, &wire) in self.wires.iter().enumerate() {
             if rank != self.rank && board.wires.reaches(wire) {
                 board.wires.send(wire, self.key, &notice_for(rank));
@@ -216,14 +245,14 @@ impl Peers {
         let (mut listening, mut unanswered) = (false, 0);
         for &wire in self.wires.iter().filter(|&&wire| wire != self.wires[self.rank]) {
             match (notices.get(&wire), board.ended.get(&wire)) {
-                (Some(notice), _) => listening |= matches!(notice, Notice::Failed(_)),
+                (Some(notice), _) => listening |= matches!(notice, Notice::Failed { .. }),
                 // It cannot hear us, but will have given us up by then.
                 (None, Some((since, true))) if since.elapsed() < SILENCE_SKEW => return false,
                 (None, Some(_)) => {}
                 (None, None) if !board.wires.reaches(wire) => {}
                 (None, None) => {
                     let overdue =
-                        progress.spoke.is_some_and(|at| at.elapsed() > SILENCE + SILENCE_SKEW);
+                        progress.spoke.is_some_and(|(at, _)| at.elapsed() > SILENCE + SILENCE_SKEW);
                     if !board.wires.has_delivered(wire) && !overdue {
                         return false;
                     }
@@ -232,21 +261,22 @@ impl Peers {
             }
         }
         // A peer answers once it has passed the notice on, so each answer restarts the quiet time.
-        progress.unanswered.take_if(|&mut (before, _)| before != unanswered);
-        let waited = progress.unanswered.get_or_insert((unanswered, Instant::now())).1.elapsed();
-        !listening || waited >= if unanswered > 0 { ANSWER_PATIENCE } else { QUIET }
+        let state = (progress.spoke.map_or(0, |(_, depth)| depth), unanswered);
+        progress.quiet.take_if(|&mut (before, _)| before != state);
+        let waited = progress.quiet.get_or_insert((state, Instant::now())).1.elapsed();
+        !listening || waited >= if state == (0, 0) { QUIET } else { LONG_QUIET }
     }
 }
 
 impl Drop for Peers {
     fn drop(&mut self) {
         // On wires that stay open for other communicators, silence would not be taken for a death.
-        self.tell(|_| Notice::Failed(FailureCause::Transport("it could not join".into())));
+        self.tell(|_| Notice::Quit(FailureCause::Transport("it could not join".into())));
         lock(&self.board).notices.remove(&self.key);
     }
 }
 
-pub(crate) fn died(rank: usize) -> FailureCause {
+fn died(rank: usize) -> FailureCause {
     FailureCause::Transport(format!("rank {rank} has died"))
 }
 

@@ -12,7 +12,7 @@ fn ranks<const N: usize>() -> [Peers; N] {
 }
 
 pub(super) fn fail(peers: &Peers) {
-    peers.tell(|_| Notice::Failed(FailureCause::Aborted));
+    peers.tell(|_| Notice::Failed { cause: FailureCause::Aborted, depth: 0 });
 }
 
 /// When the rank may abort.
@@ -53,7 +53,7 @@ fn nobody_waits_for_a_rank_that_has_left() {
     left.tell(|_| Notice::Left(tally));
     drop(left);
     let news = failing.look();
-    assert_eq!((news.failure, news.death, news.departures), (None, None, vec![(1, tally)]));
+    assert_eq!((news.failure, news.loss, news.departures), (None, None, vec![(1, tally)]));
     fail(&failing);
     assert!(failing.have_been_told());
 }

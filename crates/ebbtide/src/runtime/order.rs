@@ -190,7 +190,7 @@ impl Shared {
 
     /// Fails if the work's results may come from a collective that did not succeed.
     pub fn check_failures(&self, work: Stamp) -> Result<()> {
-        if self.has_failures() { self.state().failures.check_work(work) } else { Ok(()) }
+        if self.has_failures() { self.state().failures.check_wait(work) } else { Ok(()) }
     }
 
     /// Learns which of the stream's fences have finished, and says whether any had.

@@ -50,8 +50,8 @@ impl Wires for SimWires {
 
     fn receive(&mut self) -> Vec<(usize, Heard)> {
         let aborted = self.machine.state.lock().links.get(&self.link) == Some(&Peers::Aborted);
-        let notice = || (self.peer, Heard::Notice(0, Notice::Failed(FailureCause::Aborted)));
-        aborted.then(notice).into_iter().collect()
+        let notice = Notice::Failed { cause: FailureCause::Aborted, depth: 0 };
+        aborted.then_some((self.peer, Heard::Notice(0, notice))).into_iter().collect()
     }
 
     /// That peer gives no time to read its notice, as if this rank had been frozen.

@@ -54,7 +54,7 @@ impl Door {
         self.listener.local_addr()
     }
 
-    /// Waits a moment for a caller, or for any of `others` to become readable, and says whether one
+    /// Waits for a caller, or for any of `others` to become readable, and says whether one
     /// of those did.
     pub fn wait<'a, S: AsFd + 'a>(&self, others: impl IntoIterator<Item = &'a S>) -> bool {
         let watch = |socket| PollFd::new(socket, PollFlags::IN);
@@ -64,7 +64,8 @@ impl Door {
         if self.strangers.len() < MOST_STRANGERS {
             sockets.push(PollFd::new(&self.listener, PollFlags::IN));
         }
-        poll(&mut sockets, Some(&PAUSE)).is_ok()
+        let pause = Some(&PAUSE).filter(|_| self.strangers.len() >= MOST_STRANGERS);
+        poll(&mut sockets, pause).is_ok()
             && sockets[..others].iter().any(|socket| !socket.revents().is_empty())
     }
 

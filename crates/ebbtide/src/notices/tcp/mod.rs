@@ -24,16 +24,18 @@ use crate::FailureCause;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-const LEFT: u64 = 1;
-const MISMATCH: u64 = 2;
-const FAILED: u64 = 3;
+const LEFT: u32 = 1;
+const QUIT: u32 = 2;
+const FAILED: u32 = 3;
 
 /// A notice on the wire. As for NCCL, all ranks have one byte order.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Frame {
     key: u64,
-    kind: u64,
+    kind: u32,
+    is_mismatch: u32,
+    depth: u64,
     collectives: u64,
     transfers: u64,
     /// Cut to fit, and padded with zeros.
@@ -42,25 +44,34 @@ struct Frame {
 
 impl Frame {
     fn new(key: u64, notice: &Notice) -> Self {
-        let (kind, Tally { collectives, transfers }, text) = match notice {
-            Notice::Left(tally) => (LEFT, *tally, String::new()),
-            Notice::Failed(FailureCause::Mismatch(text)) => {
-                (MISMATCH, Tally::default(), text.clone())
+        let frame = Self { key, depth: notice.depth(), ..Self::zeroed() };
+        let (kind, cause) = match notice {
+            &Notice::Left(Tally { collectives, transfers }) => {
+                return Self { kind: LEFT, collectives, transfers, ..frame };
             }
-            Notice::Failed(cause) => (FAILED, Tally::default(), cause.to_string()),
+            Notice::Quit(cause) => (QUIT, cause),
+            Notice::Failed { cause, .. } => (FAILED, cause),
         };
-        let mut frame = Self { key, kind, collectives, transfers, ..Self::zeroed() };
+        let (is_mismatch, text) = match cause {
+            FailureCause::Mismatch(text) => (1, text.clone()),
+            cause => (0, cause.to_string()),
+        };
+        let mut frame = Self { kind, is_mismatch, ..frame };
         frame.text.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte);
         frame
     }
 
     fn heard(self) -> Heard {
-        let Self { key, kind, collectives, transfers, text } = self;
+        let Self { key, kind, is_mismatch, depth, collectives, transfers, text } = self;
         let text = String::from_utf8_lossy(&text).trim_end_matches('\0').to_owned();
+        let cause = match is_mismatch {
+            0 => FailureCause::Transport(text),
+            _ => FailureCause::Mismatch(text),
+        };
         let notice = match kind {
             LEFT => Notice::Left(Tally { collectives, transfers }),
-            MISMATCH => Notice::Failed(FailureCause::Mismatch(text)),
-            _ => Notice::Failed(FailureCause::Transport(text)),
+            QUIT => Notice::Quit(cause),
+            _ => Notice::Failed { cause, depth },
         };
         Heard::Notice(key, notice)
     }

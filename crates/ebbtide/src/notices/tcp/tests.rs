@@ -7,8 +7,8 @@ use std::thread;
 use std::time::Instant;
 
 use super::*;
+use crate::notices::Peers;
 use crate::notices::tests::{fail, wait_until_told};
-use crate::notices::{Peers, died};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -52,13 +52,15 @@ fn is_listening(place: SocketAddr) -> bool {
 #[test]
 fn every_pair_gets_a_wire_that_carries_each_kind_of_notice_and_then_its_end() {
     let [mut first, mut second, mut third] = join(invite(), [0, 1, 2], 3);
-    let long = FailureCause::Mismatch("é".repeat(1000));
-    let notices = [Notice::Left(Tally { collectives: 7, transfers: 2 }), Notice::Failed(long)];
-    notices.iter().for_each(|notice| third.send(0, 9, notice));
+    let failed =
+        |letters| Notice::Failed { cause: FailureCause::Mismatch("é".repeat(letters)), depth: 5 };
+    let left = Notice::Left(Tally { collectives: 7, transfers: 2 });
+    let quit = Notice::Quit(FailureCause::Transport("why".into()));
+    [&left, &quit, &failed(1000)].into_iter().for_each(|notice| third.send(0, 9, notice));
     drop(third);
-    let cut = Notice::Failed(FailureCause::Mismatch("é".repeat(256)));
-    let expected = [Heard::Notice(9, notices[0].clone()), Heard::Notice(9, cut), Heard::Closed];
-    assert_eq!(next(&mut *first, 3), expected.map(|heard| (2, heard)));
+    let notices = [left, quit, failed(256)].map(|notice| (2, Heard::Notice(9, notice)));
+    let heard = next(&mut *first, 4);
+    assert_eq!((&heard[..3], &heard[3..]), (&notices[..], &[(2, Heard::Closed)][..]));
     assert_eq!(next(&mut *second, 1), [(2, Heard::Closed)]);
     assert!(first.reaches(1) && second.reaches(0));
 }
@@ -182,7 +184,7 @@ impl Node {
                 }
                 ["look"] => {
                     let news = peers.as_ref().unwrap().look();
-                    let cause = news.failure.or(news.death.map(|(rank, _)| died(rank)));
+                    let cause = news.failure.or(news.loss.map(|(cause, _)| cause));
                     cause.map(|cause| cause.to_string()).unwrap_or_default()
                 }
                 _ => panic!("no order {order:?}"),
@@ -222,5 +224,5 @@ fn notices_cross_between_two_network_namespaces() {
     // Without its address, the node drops what comes for it and says nothing.
     cut_off.ask("ip address flush dev wire");
     failing.ask("fail");
-    assert_eq!(cut_off.ask("look"), "rank 0 has been out of reach for 8s");
+    assert_eq!(cut_off.ask("look"), "rank 0 has been out of reach for 20s");
 }

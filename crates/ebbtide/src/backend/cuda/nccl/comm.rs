@@ -18,6 +18,7 @@ use super::calls::{Progress, check, grouped};
 use crate::account::books::NCCL;
 use crate::backend::cuda::context::{Context, Entered};
 use crate::backend::cuda::{Meter, lock, patience};
+use crate::background::InsideNccl;
 use crate::{Error, Result};
 
 pub(super) struct Comm {
@@ -160,8 +161,10 @@ impl Comm {
         Ok(())
     }
 
-    /// Flushes and frees the communicator. It blocks while a graph refers to it.
+    /// Flushes and frees the communicator. It blocks while a graph refers to it, and until the
+    /// ranks on this machine have begun to end theirs.
     pub fn destroy(&self) -> Result<()> {
+        let _inside = InsideNccl::enter();
         let _entered = self.context.enter_relaxed()?;
         let _charged = self.meter.charge(NCCL);
         let Ok(turn) = self.turn() else { return Ok(()) };
@@ -200,6 +203,7 @@ impl Comm {
     }
 
     fn abort_claimed(&self, raw: sys::ncclComm_t, held: &Receiver<()>) {
+        let _inside = InsideNccl::enter();
         let _entered = self.context.enter_relaxed();
         let mut charged = None;
         let aborted = grouped(|| {

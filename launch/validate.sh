@@ -7,7 +7,7 @@
 # REPORT    the folder for the report, with its JSON and HTML files (default: ebbtide-report)
 # EBBTIDE   a binary to use (default: build one)
 # MODEL, TOKENS, LARGEST   the shape (llama-3.1-8b, 32768) and the largest all-reduce (1G)
-# TESTS=no  leaves the tests out
+# TESTS=no  leaves out the tests, which kill, freeze and abort ranks, register pools and capture
 set -uo pipefail
 
 if (($# < 1)) || [[ ! $1 =~ ^[1-9][0-9]*$ ]]; then
@@ -54,6 +54,8 @@ compare projection --workload projection --tokens "${TOKENS:-32768}" --steps 5
 compare block --workload block --tokens "${TOKENS:-32768}" --steps 5
 compare decode --workload block --tokens 8 --steps 20
 compare decode-graph --workload block --tokens 8 --steps 20 --graph
+# Large enough for NCCL to register its buffers, if it were allowed to.
+compare prefill-graph --workload block --tokens 4096 --layers 4 --steps 3 --graph
 section "all-reduce" "$EBBTIDE" all-reduce "${ranks[@]}" -b 8 -e "${LARGEST:-1G}" -f 8 \
     --json "$folder/all-reduce.json"
 

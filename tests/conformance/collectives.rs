@@ -13,7 +13,9 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     completion_can_be_polled_or_awaited,
     threads_can_share_a_communicator_on_their_own_streams,
 );
-suite!(Plan::ranks(3), [host]: three_ranks_are_right_too, large_and_tiny_operands_give_every_rank_the_same_bits);
+// The simulator has no contents, and NCCL adds in an order of its own.
+suite!(Plan::ranks(3), [host, cuda]: three_ranks_are_right_too);
+suite!(Plan::ranks(3), [host]: large_and_tiny_operands_give_every_rank_the_same_bits);
 suite!(Plan::ranks(1), [host, cuda]: one_rank_is_right_too);
 suite!(Plan::ranks(3), [host, cuda]: a_split_orders_ranks_by_key_and_leaves_out_those_with_no_colour);
 

@@ -13,12 +13,14 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     an_aborted_result_is_an_error_and_its_buffer_waits_for_the_stream,
     a_rank_can_trim_at_its_limit_while_its_peer_waits_for_it,
 );
+// Imaginary ranks always arrive and agree.
 suite!(Plan::ranks(1).alone(), [host, cuda]: a_rank_that_never_arrives_fails_the_join);
 suite!(Plan::ranks(2), [host, cuda]: the_checking_mode_names_the_first_call_that_differs);
-suite!(Plan::ranks(2), [sim, host]: local_sizes_and_ranks_are_always_checked);
+suite!(Plan::ranks(2), [sim, host, cuda]: local_sizes_and_ranks_are_always_checked);
+// NCCL hangs or corrupts instead.
 suite!(Plan::ranks(2), [host]: different_sizes_on_the_host_are_an_error_without_the_checking_mode);
-
-suite!(Plan::ranks(1), [host]: a_read_that_is_already_waiting_fails_with_its_collective);
+// The simulator ends a blocking wait early.
+suite!(Plan::ranks(1), [host, cuda]: a_read_that_is_already_waiting_fails_with_its_collective);
 
 fn all_reduce(t: &Bench, comm: &Communicator, a: &Stream) -> Result<()> {
     let mut y = a.alloc(1024)?;

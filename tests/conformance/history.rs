@@ -5,7 +5,7 @@ use ebbtide::{Action, BlockState, HistoryOptions, Reduce, Result};
 use crate::harness::{Bench, open};
 
 suite!(Plan::ranks(1), [sim, host, cuda]: history_names_the_collective_that_withholds_a_block);
-suite!(Plan::ranks(1), [sim, host]: history_is_bounded_and_can_be_turned_off);
+suite!(Plan::ranks(1), [sim, host, cuda]: history_is_bounded_and_can_be_turned_off);
 
 fn history_names_the_collective_that_withholds_a_block(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;

@@ -21,6 +21,7 @@ suite!(Plan::ranks(3), [host, cuda]:
     an_abort_stays_within_its_part_of_a_split,
 );
 suite!(Plan::ranks(4), [host, cuda]: no_survivor_reads_data_after_one_of_four_has_gone);
+// Only on CUDA can ranks be processes.
 suite!(Plan::ranks(2).in_own_processes(), [cuda]:
     an_idle_rank_hears_of_a_death,
     a_process_that_exits_with_its_communicator_open_has_not_died,

@@ -13,6 +13,7 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     a_failure_retires_registered_memory_and_the_pool_takes_new,
     captured_transfers_stay_right_across_a_sleep_and_a_trim,
 );
+// Only NCCL keeps pages, and only from ranks in other processes.
 suite!(Plan::ranks(2).alone().in_own_processes(), [cuda]: a_captured_collective_leaks_no_page);
 
 const WORDS: usize = 1 << 20;

@@ -14,6 +14,7 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     a_shared_block_may_be_in_untracked_use_on_its_own_stream_until_the_drop,
     a_wait_for_a_held_stream_ends_at_the_deadline,
 );
+// Only the host runs closures as kernels.
 suite!(Plan::ranks(1), [host]: a_kernel_that_panics_fails_its_stream_and_those_that_follow);
 
 fn a_queued_copy_gets_the_old_contents_of_a_dropped_buffer(t: &Bench) -> Result<()> {

@@ -114,6 +114,17 @@ static void misuse_is_an_error_that_names_its_cause(void) {
   ebbtide_snapshot_destroy(NULL);
 }
 
+static void an_untracked_stream_reuses_its_own_block_at_once(void) {
+  ebbtide_stream* untracked = NULL;
+  OK(ebbtide_stream_for_untracked_use(first, &untracked));
+  void* block = allocate(untracked, 1 << 20);
+  OK(ebbtide_record_stream(first, block));
+  OK(ebbtide_free(runtime, block));
+  CHECK(stats().pending_bytes == 0 && allocate(untracked, 1 << 20) == block);
+  OK(ebbtide_free(runtime, block));
+  ebbtide_stream_destroy(untracked);
+}
+
 static void a_snapshot_has_the_blocks_and_the_events(void) {
   uint64_t id = 0, covered = 0;
   ebbtide_snapshot* snapshot = NULL;
@@ -185,6 +196,7 @@ int main(int argc, char** argv) {
   run(out_of_memory_leaves_the_runtime_usable);
   run(a_recorded_block_is_pending_until_its_stream_finishes);
   run(misuse_is_an_error_that_names_its_cause);
+  run(an_untracked_stream_reuses_its_own_block_at_once);
   run(a_snapshot_has_the_blocks_and_the_events);
   run(threads_share_a_runtime);
   return 0;

@@ -1,7 +1,7 @@
 //! Plays the same allocator calls through ebbtide and through its peers, and reports time and memory.
 //!
 //! A [`Workload`] is turned into flat lists of operations before any clock starts. Each allocator then
-//! walks those lists in a loop written in its own language, so no call is timed across a language border.
+//! walks those lists in a loop of its own, and is called there as its users would call it.
 
 pub mod allocators;
 pub mod footprint;

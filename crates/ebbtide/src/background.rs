@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::{Error, Result, lock};
 
-const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 static UNDER_WAY: Mutex<usize> = Mutex::new(0);
 static ENDED: Condvar = Condvar::new();
@@ -24,7 +24,7 @@ unsafe extern "C" {
 
 fn watch_exit() {
     extern "C" fn exiting(status: c_int, _: *mut c_void) {
-        drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), EXIT_PATIENCE, |count| *count > 0));
+        drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), EXIT_TIMEOUT, |count| *count > 0));
         if INSIDE_NCCL.load(Ordering::SeqCst) > 0 {
             // SAFETY: null flushes every stream, and the process is ending anyway.
             unsafe {

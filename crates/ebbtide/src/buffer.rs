@@ -2,88 +2,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use ebbtide_core::BlockId;
 
 use crate::backend::AccessKind;
-use crate::runtime::State;
+use crate::engine::Storage;
 use crate::{Access, Element, Error, Result, Stream};
-
-/// A block, and the stream that allocated it.
-///
-/// All of a stream's buffers share one reference to it, which the first takes and the last gives
-/// up. They are counted under the allocator's lock, which saves an atomic operation on each.
-pub(crate) struct Storage {
-    pub stream: ManuallyDrop<Stream>,
-    pub block: BlockId,
-    /// Whether the block has an entry in `State::borrowers`.
-    lent: AtomicBool,
-}
-
-impl Storage {
-    #[inline]
-    fn new(state: &mut State, stream: &Stream, block: BlockId) -> Self {
-        let buffers = &mut state.streams[stream.inner.id.index()].buffers;
-        if *buffers == 0 {
-            std::mem::forget(stream.clone());
-        }
-        *buffers += 1;
-        Self {
-            // SAFETY: the shared reference keeps the stream alive while this copy is counted, and
-            // only the last copy is ever dropped.
-            stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
-            block,
-            lent: false.into(),
-        }
-    }
-
-    /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
-    /// be a later one all the same.
-    #[cold]
-    fn fence_borrowers(&self, borrowers: Vec<Stream>) {
-        for user in borrowers.iter().filter(|_| self.stream.is_for_untracked_use()) {
-            let _ = user.shared().fence_now(user.inner.id);
-        }
-    }
-
-    /// Keeps a stream from ending, and so from getting its last fence, before the block is dropped.
-    pub fn keep_alive(&self, user: &Stream) {
-        if user.inner.id == self.stream.inner.id {
-            return;
-        }
-        self.lent.store(true, Relaxed);
-        let mut state = self.stream.shared().state();
-        let borrowers = state.borrowers.entry(self.block).or_default();
-        if borrowers.iter().all(|known| known.inner.id != user.inner.id) {
-            borrowers.push(user.clone());
-        }
-    }
-}
-
-impl Drop for Storage {
-    #[inline]
-    fn drop(&mut self) {
-        let lent = *self.lent.get_mut();
-        let mut state = self.stream.shared().state();
-        state.heap.free(self.block);
-        let borrowers = if lent { state.borrowers.remove(&self.block) } else { None };
-        let buffers = &mut state.streams[self.stream.inner.id.index()].buffers;
-        *buffers -= 1;
-        let last = *buffers == 0;
-        drop(state);
-        if let Some(borrowers) = borrowers {
-            self.fence_borrowers(borrowers);
-        }
-        if last {
-            // SAFETY: this gives up the shared reference, which no other copy is left to use. A
-            // buffer made from now on takes a new one, through a handle of its own.
-            unsafe { ManuallyDrop::drop(&mut self.stream) };
-        }
-    }
-}
 
 /// Device memory for a number of elements.
 ///
@@ -140,35 +63,30 @@ pub trait Writable: Readable {
 
 impl<T: Element> Buffer<T> {
     #[inline]
-    pub(crate) fn new(stream: &Stream, served: (BlockId, u64), len: usize) -> Self {
-        Self::counted_in(&mut stream.shared().state(), stream, served, len)
-    }
-
-    /// `state` is that of the stream's runtime.
-    #[inline]
-    pub(crate) fn counted_in(
-        state: &mut State,
-        stream: &Stream,
-        (block, address): (BlockId, u64),
-        len: usize,
-    ) -> Self {
-        Self { storage: Storage::new(state, stream, block), address, len, _element: PhantomData }
+    pub(crate) fn new((storage, address): (Storage, u64), len: usize) -> Self {
+        Self { storage, address, len, _element: PhantomData }
     }
 
     /// The stream that allocated it.
     pub fn stream(&self) -> &Stream {
-        &self.storage.stream
+        self.view().home()
     }
 
     /// Counts the buffer as in use on `stream` until it is dropped, as PyTorch's method of this
     /// name does, and orders nothing. It is for work that is queued with the bare address;
     /// [`Buffer::read_on`] and [`Buffer::write_on`] let the memory be reused sooner.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        self.view().keep_until_drop(stream)
+        stream.engine().check_owns(self.stream().engine(), "buffer")?;
+        self.storage.keep_until_drop(&stream.inner)
     }
 }
 
 impl<'a, T: Element> View<'a, T> {
+    /// The stream that allocated the buffer.
+    pub(crate) fn home(self) -> &'a Stream {
+        Stream::wrap(self.storage.stream())
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         (self.len * size_of::<T>()) as u64
     }

@@ -14,7 +14,7 @@ use crate::{Access, Buffer, Element, Error, Readable, Result, Runtime, Stream, V
 
 impl Runtime {
     fn cuda(&self) -> Result<&CudaBackend> {
-        self.shared.backend_as().ok_or_else(|| not_cuda(self))
+        self.engine.backend.as_cuda().ok_or_else(|| not_cuda(self))
     }
 
     /// The CUDA context that it runs on.
@@ -47,9 +47,9 @@ impl Runtime {
     }
 
     fn watched(&self, raw: RawStream) -> Stream {
-        let stream = Stream::from_raw(self, raw);
-        stream.watch_for_captures();
-        stream
+        let inner = self.engine.adopt_stream(raw);
+        inner.watch_for_captures();
+        Stream { inner }
     }
 }
 
@@ -60,7 +60,7 @@ impl Stream {
     /// adds about 20 ns.
     pub fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
         let stream = self.inner.cuda.as_ref().ok_or_else(|| not_cuda(self.runtime()))?;
-        self.watch_for_captures();
+        self.inner.watch_for_captures();
         Ok(stream)
     }
 }
@@ -86,7 +86,7 @@ impl<T: Element> View<'_, T> {
         on: &'s CudaStream,
         kind: AccessKind,
     ) -> Result<(CUdeviceptr, SyncOnDrop<'s>)> {
-        let home = &self.storage.stream;
+        let home = self.home();
         let runtime = home.runtime();
         if runtime.cuda()?.check_trackable(on).is_err() {
             // No fence of ours can go on that stream, so the host waits before and after.
@@ -96,20 +96,20 @@ impl<T: Element> View<'_, T> {
             return Ok((address, SyncOnDrop::Sync(Some(on))));
         }
         let raw = RawStream(on.cu_stream() as u64);
-        let known = Stream::find(&runtime.shared.state().streams, raw);
-        if let Some(stream) = known {
+        if let Some(inner) = runtime.engine.find_stream(raw) {
+            let stream = Stream { inner };
             return Ok((self.announced(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
         }
         // Nothing keeps this stream alive for a later fence, so its work must end in this call.
-        if runtime.shared.backend.capture_id(raw)?.is_some() {
+        if runtime.engine.backend.capture_id(raw)?.is_some() {
             return Err(Error::Capture(
                 "give a stream to Runtime::attach before capturing it".into(),
             ));
         }
         warn_of_synchronising();
         // SAFETY: `on` outlives this borrow, and so the attachment.
-        let stream =
-            Stream::for_one_call(runtime, unsafe { runtime.cuda()?.adopt_raw(on.cu_stream()) }?);
+        let raw = unsafe { runtime.cuda()?.adopt_raw(on.cu_stream()) }?;
+        let stream = Stream { inner: runtime.engine.adopt_for_one_call(raw) };
         let address = self.announced(&stream, kind)?.address();
         Ok((address, SyncOnDrop::Sync(Some(on))))
     }
@@ -133,7 +133,7 @@ macro_rules! device_ptr {
             ///
             /// If the buffer is not on the CUDA backend; the trait leaves no other way.
             fn stream(&self) -> &Arc<CudaStream> {
-                let stream = self.view().storage.stream.cuda_stream();
+                let stream = self.view().home().cuda_stream();
                 stream.expect("cudarc was given a buffer that is not on the CUDA backend")
             }
         }

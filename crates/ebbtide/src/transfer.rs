@@ -7,7 +7,7 @@ impl Stream {
     /// Allocates a buffer and queues a copy of `data` into it.
     #[track_caller]
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
-        self.refuse_in_capture("a copy from the host")?;
+        self.inner.refuse_in_capture("a copy from the host")?;
         let mut buffer = self.alloc(data.len())?;
         self.write(data, &mut buffer)?;
         Ok(buffer)
@@ -15,12 +15,12 @@ impl Stream {
 
     /// Queues a copy of `from`, which may be changed as soon as this returns.
     pub fn write<B: Writable>(&self, from: &[B::Element], to: &mut B) -> Result<()> {
-        self.refuse_in_capture("a copy from the host")?;
+        self.inner.refuse_in_capture("a copy from the host")?;
         check_lengths(from.len(), to.view().len())?;
         let to = to.view().access(self, Write)?;
-        let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
+        let (backend, deadline) = (&self.engine().backend, self.engine().settings.deadline);
         if !from.is_empty() {
-            backend.upload(self.raw(), bytemuck::cast_slice(from), to.address(), deadline)?;
+            backend.upload(self.inner.raw, bytemuck::cast_slice(from), to.address(), deadline)?;
         }
         drop(to.queued(true));
         Ok(())
@@ -29,30 +29,26 @@ impl Stream {
     /// Waits for this stream, at most for the `deadline` setting, and returns the contents.
     /// Fails if they may come from a collective that did not succeed.
     pub fn read<B: Readable>(&self, from: &B) -> Result<Vec<B::Element>> {
-        self.refuse_in_capture("a copy to the host")?;
+        self.inner.refuse_in_capture("a copy to the host")?;
         let from = from.view();
         let access = from.access(self, Read)?;
         let mut data = Vec::new();
         data.try_reserve_exact(from.len()).map_err(|_| {
             Error::InvalidArgument(format!("{} elements do not fit in host memory", from.len()))
         })?;
-        // Waiting here, not in the copy, lets a stuck collective be named.
-        let work = self.shared().fence_now(self.inner.id)?;
-        self.shared().wait_on_host(work, "a stream's work")?;
-        self.shared().state().failures.check_work(work)?;
+        self.inner.drain_for_read()?;
         if !from.is_empty() {
             data.resize(from.len(), bytemuck::Zeroable::zeroed());
-            let (backend, deadline) = (&self.shared().backend, self.shared().settings.deadline);
+            let (backend, deadline) = (&self.engine().backend, self.engine().settings.deadline);
             backend.download(
-                self.raw(),
+                self.inner.raw,
                 access.address(),
                 bytemuck::cast_slice_mut(&mut data),
                 deadline,
             )?;
         }
         // Last, since an aborted peer can write into a registered pool at any time.
-        self.shared().communicators.heed_peers();
-        from.check_producer().map(|()| data)
+        from.storage.check_contents().map(|()| data)
     }
 
     /// Queues setting every element to `value`.
@@ -61,7 +57,12 @@ impl Stream {
         let access = to.access(self, Write)?;
         if !to.is_empty() {
             let pattern = bytemuck::bytes_of(&value);
-            self.shared().backend.fill(self.raw(), access.address(), pattern, to.len() as u64)?;
+            self.engine().backend.fill(
+                self.inner.raw,
+                access.address(),
+                pattern,
+                to.len() as u64,
+            )?;
         }
         drop(access.queued(true));
         Ok(())
@@ -77,8 +78,8 @@ impl Stream {
         check_lengths(from.len(), to.len())?;
         let (source, target) = (from.access(self, Read)?, to.access(self, Write)?);
         if !from.is_empty() {
-            let backend = &self.shared().backend;
-            backend.copy(self.raw(), source.address(), target.address(), from.bytes())?;
+            let backend = &self.engine().backend;
+            backend.copy(self.inner.raw, source.address(), target.address(), from.bytes())?;
         }
         drop(target.queued(false));
         Ok(())

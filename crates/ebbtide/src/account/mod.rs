@@ -1,27 +1,9 @@
 //! One report that says where all of the process's device memory is.
 
-pub(crate) mod books;
 mod report;
 
-use std::any::Any;
-use std::sync::Arc;
-
-pub use self::report::{Account, AccountBasis, AccountLine, Budget};
-use crate::backend::Backend;
-use crate::backend::cuda::{CudaBackend, Meter};
-use crate::{Result, Runtime};
-
-/// A runtime's view of memory outside its allocator. Only CUDA has any.
-pub(crate) struct Ledger {
-    meter: Option<Arc<Meter>>,
-}
-
-impl Ledger {
-    pub fn new(backend: &dyn Backend) -> Self {
-        let cuda = (backend as &dyn Any).downcast_ref::<CudaBackend>();
-        Self { meter: cuda.map(|backend| Arc::clone(backend.meter())) }
-    }
-}
+pub use self::report::{Account, AccountLine, Budget};
+use crate::{AccountBasis, Result, Runtime};
 
 impl Runtime {
     /// Splits the process's device memory by what holds it. It never waits for the device.
@@ -41,7 +23,7 @@ impl Runtime {
         add("cached", stats.free_bytes, true);
 
         let mut basis = AccountBasis::Allocator;
-        if let Some(meter) = &self.shared.ledger.meter {
+        if let Some(meter) = self.engine.backend.meter() {
             let (reading, charges) = meter.statement()?;
             let elsewhere = reading.pages.saturating_sub(stats.reserved_bytes);
             if elsewhere > 0 {
@@ -58,7 +40,7 @@ impl Runtime {
         }
 
         let process_bytes = lines.iter().map(|line| line.bytes).sum();
-        let device_free_bytes = self.shared.backend.free_bytes()?;
+        let device_free_bytes = self.engine.backend.free_bytes()?;
         let taken = self.device().total_bytes.saturating_sub(device_free_bytes);
         Ok(Account {
             lines,
@@ -84,9 +66,7 @@ impl Runtime {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn charge<R>(&self, name: &str, work: impl FnOnce() -> R) -> R {
-        let meter = self.shared.ledger.meter.as_ref();
-        let _scope = meter.map(|meter| meter.charge(name));
-        work()
+        self.engine.charge(name, work)
     }
 
     /// How much a KV cache, or any other long-lived allocation, may safely take.
@@ -100,10 +80,10 @@ impl Runtime {
     /// If the driver cannot be asked.
     pub fn budget(&self) -> Result<Budget> {
         let (stats, settings) = (self.stats(), self.settings());
-        let reachable = self.shared.backend.free_bytes()? + stats.reserved_bytes;
+        let reachable = self.engine.backend.free_bytes()? + stats.reserved_bytes;
         let limit = settings.limit.unwrap_or(u64::MAX);
         let ceiling = reachable.saturating_sub(settings.headroom).min(limit);
-        let kept = self.shared.state().heap.explain_kept(0);
+        let kept = self.engine.explain_kept(0);
         let taken = kept.live_bytes + kept.pinned_bytes + kept.reservation_bytes;
         let available_bytes = (ceiling - ceiling % self.device().granularity).saturating_sub(taken);
         let transient_bytes = stats.peak_live_bytes.saturating_sub(stats.live_bytes);

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::AccountBasis;
+
 /// Where the process's device memory is. The lines add up to `process_bytes`.
 ///
 /// ```
@@ -41,19 +43,6 @@ pub struct AccountLine {
     pub bytes: u64,
     /// Whether its owner counted it. If not, it is an estimate from changes in the total.
     pub exact: bool,
-}
-
-/// How an [`Account`] knows what the process holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AccountBasis {
-    /// NVML's figure for this process. Other processes cannot move it.
-    PerProcess,
-    /// The change in the device's free memory since the runtime opened, for the reason given.
-    /// Other processes move the estimated lines, and the context counts as theirs.
-    DeviceWide(String),
-    /// The allocator's own counters: this backend has no other users of memory.
-    Allocator,
 }
 
 /// How much more the application can allocate, and the figures behind that.

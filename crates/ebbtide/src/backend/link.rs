@@ -75,12 +75,12 @@ pub(crate) trait Link: Send + Sync {
         self.interrupt();
     }
 
-    /// Frees an idle link in an orderly way, aborting it after `patience`.
-    fn close(&self, patience: Duration) -> Result<()>;
+    /// Frees an idle link in an orderly way, aborting it after `timeout`.
+    fn close(&self, timeout: Duration) -> Result<()>;
 
     /// Joins `members`, which are ranks of this link in their new order. Every rank calls it at
     /// the same point, with an empty list if it stays out. After an error, only an abort helps.
-    fn split(&self, members: &[usize], patience: Duration) -> Result<Option<Arc<dyn Link>>>;
+    fn split(&self, members: &[usize], timeout: Duration) -> Result<Option<Arc<dyn Link>>>;
 
     /// Registers one whole mapped page until the result is dropped or the link is freed.
     /// Registering a `window` is collective, and dropping the result can wait for a peer.

@@ -4,6 +4,7 @@
 //! allocator serves all three. Every method may be called from any thread, with no lock of the
 //! allocator's held, and reports trouble as an error, never a panic.
 
+pub(crate) mod books;
 pub(crate) mod cuda;
 pub(crate) mod host;
 pub(crate) mod sim;
@@ -13,12 +14,14 @@ mod link;
 mod monitor;
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
+use cudarc::driver::CudaStream;
 pub(crate) use ebbtide_core::{AccessKind, PageHandle};
 pub(crate) use link::{Call, Joined, Link, Operation};
 
-use crate::{CommId, Device, Result};
+use crate::{CommId, Device, Error, Result};
 
 /// The backend's own name for a stream. Values may be reused after a stream is destroyed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,8 +38,17 @@ pub(crate) struct RawGraph(pub u64);
 /// Something a backend hands out or keeps alive, whose drop is all that matters.
 pub(crate) type Opaque = Box<dyn Any + Send + Sync>;
 
-pub(crate) trait Backend: Any + Send + Sync {
+pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> &Device;
+
+    fn as_cuda(&self) -> Option<&cuda::CudaBackend> {
+        None
+    }
+
+    /// Its view of memory outside the allocator. Only CUDA has any.
+    fn meter(&self) -> Option<&Arc<cuda::Meter>> {
+        None
+    }
 
     /// Bytes that no process has taken.
     fn free_bytes(&self) -> Result<u64>;
@@ -62,6 +74,17 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Does not block. Also ends the backend's hold on a stream of the application's.
     fn destroy_stream(&self, stream: RawStream);
 
+    /// The same stream, for cudarc's calls.
+    fn cuda_stream(&self, _stream: RawStream) -> Option<Arc<CudaStream>> {
+        None
+    }
+
+    /// Queues a closure as a kernel. If it panics, so that its output is not to be trusted, every
+    /// later event of the stream reports an error.
+    fn enqueue(&self, _stream: RawStream, _kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
+        Err(Error::Unsupported("only the host backend runs closures as kernels".into()))
+    }
+
     fn create_event(&self) -> Result<RawEvent>;
     fn destroy_event(&self, event: RawEvent);
     /// Recording again replaces the earlier record, but not for waits already queued.
@@ -71,9 +94,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn record_everywhere(&self, event: RawEvent) -> Result<()>;
     /// Queues a device-side wait for the event's present record.
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
-    /// Whether the event has finished, waiting at most `patience`. Zero only asks. Legal while
+    /// Whether the event has finished, waiting at most `timeout`. Zero only asks. Legal while
     /// any other stream is capturing.
-    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool>;
+    fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
 
     /// Told of work that the application is about to queue itself. The methods below and
     /// [`Link::submit`] are not announced this way.
@@ -83,23 +106,23 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()>;
     fn copy(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
     /// Queues a copy of `from`, which is not read after the call returns. Waits, at most
-    /// `patience`, only if staging memory runs out. Never called during a capture.
-    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()>;
-    /// Copies after the stream's earlier work, and waits at most `patience` for that. `to` is
+    /// `timeout`, only if staging memory runs out. Never called during a capture.
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, timeout: Duration) -> Result<()>;
+    /// Copies after the stream's earlier work, and waits at most `timeout` for that. `to` is
     /// not written after the call returns. Never called during a capture.
     fn download(
         &self,
         stream: RawStream,
         from: u64,
         to: &mut [u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()>;
 
     /// Copies memory that no stream is using into pinned host memory, and waits at most
-    /// `patience` for each page, which is an address and a size.
-    fn offload(&self, pages: &[(u64, u64)], patience: Duration) -> Result<Opaque>;
+    /// `timeout` for each page, which is an address and a size.
+    fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque>;
     /// Copies back what [`Backend::offload`] saved, to the same addresses, and waits likewise.
-    fn restore(&self, saved: &Opaque, patience: Duration) -> Result<()>;
+    fn restore(&self, saved: &Opaque, timeout: Duration) -> Result<()>;
 
     /// Stops the stream at this point until the result is dropped.
     fn hold(&self, stream: RawStream) -> Result<Opaque>;
@@ -119,6 +142,6 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()>;
 
     fn new_comm_id(&self) -> Result<CommId>;
-    /// Waits for every rank, but returns [`crate::Error::Timeout`] after `patience`.
-    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined>;
+    /// Waits for every rank, but returns [`crate::Error::Timeout`] after `timeout`.
+    fn join(&self, id: &CommId, rank: usize, world: usize, timeout: Duration) -> Result<Joined>;
 }

@@ -37,17 +37,17 @@ impl<T> Monitor<T> {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns after `patience` even if the state is not ready.
+    /// Returns after `timeout` even if the state is not ready.
     pub fn wait_for(
         &self,
-        patience: Duration,
+        timeout: Duration,
         mut ready: impl FnMut(&T) -> bool,
     ) -> MutexGuard<'_, T> {
-        if patience.is_zero() {
+        if timeout.is_zero() {
             return self.lock();
         }
         self.changed
-            .wait_timeout_while(self.lock(), patience, |state| !ready(state))
+            .wait_timeout_while(self.lock(), timeout, |state| !ready(state))
             .unwrap_or_else(PoisonError::into_inner)
             .0
     }

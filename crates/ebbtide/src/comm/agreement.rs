@@ -39,9 +39,9 @@ impl Communicator {
         let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
         let message =
             format!("rank 0 called {}, but rank {rank} called {}", all[0].trim(), all[rank].trim());
-        let health = &self.member.health;
-        health.blocking_call(first.operation.name(), || {
-            Err(health.fail(FailureCause::Mismatch(message)))
+        let watchdog = &self.member.watchdog;
+        watchdog.blocking_call(first.operation.name(), || {
+            Err(watchdog.fail(FailureCause::Mismatch(message)))
         })
     }
 }

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::access::Operand;
 use crate::backend::AccessKind::{Read, Write};
 use crate::backend::{Call, Operation};
+use crate::engine::Operand;
 use crate::{Communicator, Element, Error, Readable, Reduce, Result, View, Writable};
 
 /// Calls that are queued together. See [`Communicator::group`], whose
@@ -92,7 +92,7 @@ impl<'a> Group<'a> {
         output: Option<View<'a, T>>,
     ) -> Result<()> {
         for view in input.iter().chain(&output) {
-            self.comm.runtime().check_owns(view.storage.stream.runtime(), "buffer")?;
+            self.comm.runtime().engine.check_owns(view.home().engine(), "buffer")?;
         }
         let reads_output = match operation {
             Operation::Broadcast { root } => root == self.comm.rank(),

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use ebbtide_core::Stamp;
 
-use super::health::Health;
-use crate::{Error, Fence, Result, Stream};
+use crate::engine::Watchdog;
+use crate::{Error, Fence, Result, Runtime, Stream};
 
 /// A queued collective, holding the buffer that it writes.
 ///
@@ -17,7 +17,7 @@ use crate::{Error, Fence, Result, Stream};
 /// leaks nothing: the collective still runs, and the buffer is reused only after it.
 pub struct InFlight<B> {
     data: B,
-    health: Arc<Health>,
+    watchdog: Arc<Watchdog>,
     sequence: u64,
     /// `None` if the call was captured.
     work: Option<Stamp>,
@@ -27,17 +27,17 @@ pub struct InFlight<B> {
 
 impl InFlight<()> {
     pub(super) fn new(
-        health: Arc<Health>,
+        watchdog: Arc<Watchdog>,
         sequence: u64,
         work: Option<Stamp>,
         is_raw: bool,
     ) -> Self {
-        Self { data: (), health, sequence, work, is_raw }
+        Self { data: (), watchdog, sequence, work, is_raw }
     }
 
     pub(super) fn holding<B>(self, data: B) -> InFlight<B> {
-        let Self { health, sequence, work, is_raw, .. } = self;
-        InFlight { data, health, sequence, work, is_raw }
+        let Self { watchdog, sequence, work, is_raw, .. } = self;
+        InFlight { data, watchdog, sequence, work, is_raw }
     }
 }
 
@@ -46,28 +46,28 @@ impl<B> InFlight<B> {
     ///
     /// If the collective fails later, reading the buffer or synchronising the stream is an error.
     pub fn wait(self, stream: &Stream) -> Result<B> {
-        let checked = self.health.check(self.sequence);
+        let checked = self.watchdog.check(self.sequence);
         if checked.is_ok() || self.is_raw {
-            stream.wait_in(&self.health.runtime, self.work)?;
+            stream.wait_in(Runtime::wrap(&self.watchdog.engine), self.work)?;
         }
         checked.map(|()| self.data)
     }
 
     /// Whether the collective has succeeded. Does not block.
     pub fn is_finished(&self) -> Result<bool> {
-        let finished = self.health.runtime.shared.finishes(self.fence().stamp()?, Duration::ZERO);
-        self.health.check(self.sequence).and(finished)
+        let finished = self.watchdog.engine.finishes(self.fence().stamp()?, Duration::ZERO);
+        self.watchdog.check(self.sequence).and(finished)
     }
 
     /// Blocks until the collective has succeeded or failed.
     pub fn synchronize(self) -> Result<B> {
-        let waited = self.health.runtime.shared.wait_on_host(self.fence().stamp()?, "a collective");
-        self.health.check(self.sequence).and(waited).map(|()| self.data)
+        let waited = self.watchdog.engine.wait_on_host(self.fence().stamp()?, "a collective");
+        self.watchdog.check(self.sequence).and(waited).map(|()| self.data)
     }
 
     /// The point at which the collective ends, for further streams to wait for.
     pub fn fence(&self) -> Fence {
-        Fence { runtime: self.health.runtime.clone(), stamp: self.work }
+        Fence { runtime: Runtime::wrap(&self.watchdog.engine).clone(), stamp: self.work }
     }
 }
 
@@ -103,7 +103,7 @@ impl<B> Future for Finished<B> {
         if call.is_finished()? {
             return Poll::Ready(Ok(call.data));
         }
-        call.health.wake_after(call.fence().stamp()?, context.waker());
+        call.watchdog.wake_after(call.fence().stamp()?, context.waker());
         self.0 = Some(call);
         Poll::Pending
     }

@@ -3,60 +3,28 @@
 mod agreement;
 mod calling;
 mod collectives;
-mod failures;
 mod group;
-mod health;
 mod in_flight;
-mod registration;
-mod roster;
-mod seen;
-mod submit;
-mod watchdog;
 
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 
-pub(crate) use failures::Failures;
 pub use group::Group;
-use health::Health;
-pub(crate) use health::Turn;
 pub use in_flight::{Finished, InFlight};
-pub use registration::Registration;
-pub(crate) use roster::Communicators;
-pub(crate) use submit::Submission;
 
 use crate::backend::{Joined, Link};
+use crate::engine::Member;
 use crate::host::Transport;
 use crate::notices::Peers;
-use crate::runtime::State;
-use crate::{BackendKind, CollectiveError, Error, FailureCause, Reduce, Result, Runtime, Stream};
-
-/// What ranks share in order to join one communicator. One rank makes it and sends it to the rest.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct CommId([u8; 128]);
+use crate::{
+    BackendKind, CollectiveError, CommId, Error, FailureCause, Pool, Reduce, Result, Runtime,
+    Stream,
+};
 
 impl CommId {
     /// Makes an id that serves for one join. On CUDA, this process must live until that has ended.
     pub fn new(runtime: &Runtime) -> Result<Self> {
-        runtime.shared.backend.new_comm_id()
-    }
-
-    /// An id that another rank made. On CUDA these are the bytes of an `ncclUniqueId`.
-    ///
-    /// Ranks tell each other of failures only if the id came from [`CommId::new`].
-    pub fn from_bytes(bytes: [u8; 128]) -> Self {
-        Self(bytes)
-    }
-
-    /// The bytes to send to other ranks.
-    pub fn to_bytes(self) -> [u8; 128] {
-        self.0
-    }
-}
-
-impl fmt::Debug for CommId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CommId").finish_non_exhaustive()
+        runtime.engine.backend.new_comm_id()
     }
 }
 
@@ -89,31 +57,23 @@ pub struct Communicator {
     inline: bool,
 }
 
-/// What communicator handles and graphs share. When the last goes, the link closes.
-pub(crate) struct Member {
-    health: Arc<Health>,
-    stream: Stream,
-}
-
-impl Member {
-    pub fn number(&self) -> u64 {
-        self.health.number
-    }
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        self.health.begin_closing(true);
-    }
+/// How a pool is registered with NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Registration {
+    /// As user buffers.
+    Buffers,
+    /// As a symmetric window, which needs NCCL 2.29.7. Registering is then itself a collective.
+    Window,
 }
 
 impl Communicator {
     /// Joins as `rank` of `world`, and waits for the others, at most for the `join_deadline`
     /// setting. The rank need not be the device's number.
     pub fn join(runtime: &Runtime, id: CommId, rank: usize, world: usize) -> Result<Self> {
-        let (backend, patience) = (&runtime.shared.backend, runtime.settings().join_deadline);
+        let (backend, timeout) = (&runtime.engine.backend, runtime.settings().join_deadline);
         Self::connect(runtime, rank, world, || {
-            let Joined { link, wires } = backend.join(&id, rank, world, patience)?;
+            let Joined { link, wires } = backend.join(&id, rank, world, timeout)?;
             Ok((link, wires.map(|wires| Peers::new(wires, rank, world))))
         })
     }
@@ -141,9 +101,9 @@ impl Communicator {
                 "there is no rank {rank} in a world of {world}"
             )));
         }
-        let stream = Stream::create(runtime, true)?;
+        let stream = runtime.engine.create_stream(true)?;
         stream.set_name("collectives");
-        runtime.shared.ensure_headroom()?;
+        runtime.engine.ensure_headroom()?;
         let (link, peers) = link().map_err(|error| match error {
             Error::Timeout { after, .. } => {
                 let (operation, sequence, cause) = ("join", 0, FailureCause::Deadline(after));
@@ -157,39 +117,22 @@ impl Communicator {
             }
             other => other,
         })?;
-        let health = Arc::new(Health {
-            runtime: runtime.clone(),
-            link,
-            peers,
-            number: runtime.shared.communicators.next_number(),
-            rank,
-            world,
-            decided: false.into(),
-            turn: Mutex::default(),
-            watch: Mutex::default(),
-            changed: Condvar::new(),
-        });
-        {
-            let State { heap, failures, .. } = &mut *runtime.shared.state();
-            failures.note_joined(&mut heap.timeline, (rank, world));
-        }
-        health.start_watchdog()?;
-        Ok(Self { member: Arc::new(Member { health, stream }), inline: false })
+        Ok(Self { member: Member::start(stream, link, peers, rank, world)?, inline: false })
     }
 
     /// This rank's number.
     pub fn rank(&self) -> usize {
-        self.member.health.rank
+        self.member.watchdog.rank
     }
 
     /// The number of ranks.
     pub fn world(&self) -> usize {
-        self.member.health.world
+        self.member.watchdog.world
     }
 
     /// The communicator's own stream.
     pub fn stream(&self) -> &Stream {
-        &self.member.stream
+        Stream::wrap(&self.member.stream)
     }
 
     /// A handle to the same communicator whose calls run on the caller's stream. That saves two
@@ -200,7 +143,7 @@ impl Communicator {
 
     /// Fails if the communicator has.
     pub fn check(&self) -> Result<()> {
-        self.member.health.check(u64::MAX)
+        self.member.watchdog.check(u64::MAX)
     }
 
     /// Fails the communicator on every rank, from any thread and without blocking. Unfinished calls
@@ -211,21 +154,20 @@ impl Communicator {
     /// dropped or a replacement is joined. A buffer that they wrote cannot be read until all of it
     /// is written again.
     pub fn abort(&self) {
-        self.member.health.fail(FailureCause::Aborted);
-        self.runtime().shared.state().failures.note_aborted(self.member.number());
+        self.member.watchdog.abort();
     }
 
     /// Waits for its calls, then frees it, each within the `shutdown_deadline` setting. Drop its
     /// graphs first. Dropping the last handle does the same in the background.
     pub fn shutdown(&self) -> Result<()> {
-        self.member.health.begin_closing(false);
-        self.member.health.wait_until_closed()
+        self.member.watchdog.begin_closing(false);
+        self.member.watchdog.wait_until_closed()
     }
 
     /// The `ncclComm_t`, valid until the communicator fails or ends. Calls made with it are not
     /// tracked and have no deadline.
     pub fn nccl_handle(&self) -> Option<cudarc::nccl::sys::ncclComm_t> {
-        self.member.health.link.nccl_handle().map(|handle| handle as _)
+        self.member.watchdog.link.nccl_handle().map(|handle| handle as _)
     }
 
     /// Runs each collective at several sizes and waits for them. NCCL takes memory at first use,
@@ -233,7 +175,7 @@ impl Communicator {
     pub fn warm_up(&self) -> Result<()> {
         let _tag = crate::tag("warm-up");
         let (runtime, stream, world) = (self.runtime(), self.stream(), self.world());
-        runtime.shared.ensure_headroom()?;
+        runtime.engine.ensure_headroom()?;
         runtime.charge("NCCL", || {
             // NCCL picks its protocol and its channels by size.
             for len in [1usize, 16 << 10, 1 << 20].map(|len| len.div_ceil(world)) {
@@ -249,6 +191,16 @@ impl Communicator {
         })
     }
 
+    /// Registers a pool made with [`PoolOptions::registered`](crate::PoolOptions::registered), so
+    /// that NCCL may skip its own copies. If one rank passes registered buffers to a call, all must.
+    ///
+    /// If the communicator fails, a late peer may still write into that memory. The pool's buffers
+    /// can then no longer be used, and it takes new memory for the next ones.
+    pub fn register(&self, pool: &Pool, registration: Registration) -> Result<()> {
+        self.runtime().engine.check_owns(&pool.inner.engine, "pool")?;
+        self.member.watchdog.register(&pool.inner, registration == Registration::Window)
+    }
+
     /// Makes one communicator of the ranks that give each `color`, ordered by `key` and then by
     /// rank. Every rank must call it; one that gives no colour gets no communicator.
     pub fn split(&self, color: Option<u32>, key: u32) -> Result<Option<Self>> {
@@ -258,17 +210,17 @@ impl Communicator {
         let mut members: Vec<usize> = (0..self.world()).filter(same_color).collect();
         members.sort_by_key(|&rank| choice(rank).1);
 
-        let (health, patience) = (&self.member.health, self.runtime().settings().join_deadline);
-        let peers = health.peers.as_ref().and_then(|peers| peers.split(&members));
+        let (watchdog, timeout) = (&self.member.watchdog, self.runtime().settings().join_deadline);
+        let peers = watchdog.peers.as_ref().and_then(|peers| peers.split(&members));
         // A split that breaks off leaves this link unusable too.
         let fail = |error| {
-            health.fail(match error {
+            watchdog.fail(match error {
                 Error::Timeout { after, .. } => FailureCause::Deadline(after),
                 other => FailureCause::Transport(other.to_string()),
             })
         };
         let split = || {
-            health.blocking_call("split", || health.link.split(&members, patience).map_err(fail))
+            watchdog.blocking_call("split", || watchdog.link.split(&members, timeout).map_err(fail))
         };
         let Some(rank) = members.iter().position(|&rank| rank == self.rank()) else {
             return split().map(|_| None);
@@ -281,7 +233,7 @@ impl Communicator {
     }
 
     fn runtime(&self) -> &Runtime {
-        &self.member.health.runtime
+        Runtime::wrap(&self.member.watchdog.engine)
     }
 }
 

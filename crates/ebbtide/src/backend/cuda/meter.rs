@@ -13,8 +13,8 @@ use cudarc::driver::{result, sys};
 use super::context::{Context, driver, during};
 use super::lock;
 use super::nvml::Nvml;
-use crate::account::books::Books;
 use crate::backend::PageHandle;
+use crate::backend::books::Books;
 use crate::{AccountBasis, Error, Result};
 
 pub(crate) struct Meter {

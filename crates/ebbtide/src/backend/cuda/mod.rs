@@ -11,10 +11,10 @@ mod meter;
 mod nccl;
 mod nvml;
 mod pages;
-mod patience;
 mod pinned;
 pub mod public;
 mod streams;
+mod timeout;
 mod transfer;
 
 use std::sync::Arc;
@@ -89,17 +89,9 @@ impl CudaBackend {
         self.context.cudarc()
     }
 
-    pub fn meter(&self) -> &Arc<Meter> {
-        &self.meter
-    }
-
     pub fn share_pages_with(&self, ordinal: usize) -> Result<()> {
         let number = i32::try_from(ordinal).unwrap_or(i32::MAX);
         self.pages.share_with(result::device::get(number).map_err(during("cuDeviceGet"))?)
-    }
-
-    pub fn stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
-        self.streams.get(stream)
     }
 
     /// Fails for a stream on which this backend cannot record events.
@@ -123,6 +115,18 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
+    fn as_cuda(&self) -> Option<&Self> {
+        Some(self)
+    }
+
+    fn meter(&self) -> Option<&Arc<Meter>> {
+        Some(&self.meter)
+    }
+
+    fn cuda_stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
+        self.streams.get(stream)
+    }
+
     fn device(&self) -> &Device {
         &self.device
     }
@@ -197,9 +201,9 @@ impl Backend for CudaBackend {
         unsafe { driver!(cuStreamWaitEvent(stream.cuda(), event.cuda(), 0)) }
     }
 
-    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
+    fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         let _entered = self.context.enter_relaxed()?;
-        streams::finished(event, patience)
+        streams::finished(event, timeout)
     }
 
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
@@ -212,9 +216,9 @@ impl Backend for CudaBackend {
         transfer::copy(stream, from, to, bytes)
     }
 
-    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()> {
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, timeout: Duration) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        self.staging.upload(stream, from, to, patience)
+        self.staging.upload(stream, from, to, timeout)
     }
 
     fn download(
@@ -222,20 +226,20 @@ impl Backend for CudaBackend {
         stream: RawStream,
         from: u64,
         to: &mut [u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        self.staging.download(stream, from, to, patience)
+        self.staging.download(stream, from, to, timeout)
     }
 
-    fn offload(&self, pages: &[(u64, u64)], patience: Duration) -> Result<Opaque> {
+    fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque> {
         let _entered = self.context.enter_relaxed()?;
-        transfer::offload(&self.context, self.streams.own()?, pages, patience)
+        transfer::offload(&self.context, self.streams.own()?, pages, timeout)
     }
 
-    fn restore(&self, saved: &Opaque, patience: Duration) -> Result<()> {
+    fn restore(&self, saved: &Opaque, timeout: Duration) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        transfer::restore(self.streams.own()?, saved, patience)
+        transfer::restore(self.streams.own()?, saved, timeout)
     }
 
     fn hold(&self, stream: RawStream) -> Result<Opaque> {
@@ -280,7 +284,7 @@ impl Backend for CudaBackend {
         nccl::new_id(&self.context)
     }
 
-    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined> {
-        nccl::NcclLink::join(&self.context, &self.meter, id, rank, world, patience)
+    fn join(&self, id: &CommId, rank: usize, world: usize, timeout: Duration) -> Result<Joined> {
+        nccl::NcclLink::join(&self.context, &self.meter, id, rank, world, timeout)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cudarc::driver::sys;
 
 use super::context::{Context, driver};
-use super::patience;
+use super::timeout;
 use crate::Result;
 
 /// Allocations that are freed together.
@@ -44,7 +44,7 @@ impl Drop for Pinned {
             return;
         }
         let (context, addresses) = (self.context.clone(), std::mem::take(&mut self.addresses));
-        let freeing = patience::in_background("ebbtide-unpin", move || {
+        let freeing = timeout::in_background("ebbtide-unpin", move || {
             let _entered = context.enter_relaxed();
             for address in addresses {
                 // SAFETY: the address came from `allocate`, and the host has finished with it.

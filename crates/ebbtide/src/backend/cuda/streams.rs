@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaStream, result};
 
 use super::context::{Context, check, driver, during};
-use super::{graphs, lock, patience};
+use super::{graphs, lock, timeout};
 use crate::backend::{RawEvent, RawStream};
 use crate::{Error, Result};
 
@@ -169,11 +169,11 @@ pub(super) fn record(event: RawEvent, stream: RawStream) -> Result<()> {
 }
 
 #[inline]
-pub(super) fn finished(event: RawEvent, patience: Duration) -> Result<bool> {
+pub(super) fn finished(event: RawEvent, timeout: Duration) -> Result<bool> {
     // SAFETY: the event is alive.
     let ask = || match unsafe { sys::cuEventQuery(event.cuda()) } {
         CUresult::CUDA_ERROR_NOT_READY => Ok(None),
         code => check("cuEventQuery", code).map(Some),
     };
-    Ok(patience::poll(patience, ask)?.is_some())
+    Ok(timeout::poll(timeout, ask)?.is_some())
 }

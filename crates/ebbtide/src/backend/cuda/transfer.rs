@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::context::{Context, driver};
-use super::patience::{poll, timeout};
 use super::pinned::Pinned;
+use super::timeout::{poll, timed_out};
 use super::{lock, streams};
 use crate::backend::{Opaque, RawEvent, RawStream};
 use crate::{Error, Result};
@@ -103,15 +103,9 @@ impl Staging {
         Self { context: context.clone(), small: shelf(64 << 10, 16), large: shelf(SLAB, 64) }
     }
 
-    pub fn upload(
-        &self,
-        stream: RawStream,
-        from: &[u8],
-        to: u64,
-        patience: Duration,
-    ) -> Result<()> {
+    pub fn upload(&self, stream: RawStream, from: &[u8], to: u64, timeout: Duration) -> Result<()> {
         for (part, to) in from.chunks(SLAB).zip((to..).step_by(SLAB)) {
-            self.with_slot(part.len(), patience, |slot| {
+            self.with_slot(part.len(), timeout, |slot| {
                 // SAFETY: the slot is idle and large enough, and the device range is mapped.
                 unsafe {
                     std::ptr::copy_nonoverlapping(part.as_ptr(), slot.address as _, part.len());
@@ -128,10 +122,10 @@ impl Staging {
         stream: RawStream,
         from: u64,
         to: &mut [u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         for (part, from) in to.chunks_mut(SLAB).zip((from..).step_by(SLAB)) {
-            self.with_slot(part.len(), patience, |slot| {
+            self.with_slot(part.len(), timeout, |slot| {
                 // SAFETY: the slot is idle and large enough, and the device range is mapped.
                 unsafe {
                     driver!(cuMemcpyDtoHAsync_v2(
@@ -141,7 +135,7 @@ impl Staging {
                         stream.cuda()
                     ))
                 }?;
-                drain(stream, slot.event, "a copy to the host", patience)?;
+                drain(stream, slot.event, "a copy to the host", timeout)?;
                 // SAFETY: the copy has filled that much of the slot, and has finished.
                 let landed = unsafe { std::slice::from_raw_parts(slot.address as _, part.len()) };
                 part.copy_from_slice(landed);
@@ -154,13 +148,13 @@ impl Staging {
     fn with_slot(
         &self,
         bytes: usize,
-        patience: Duration,
+        timeout: Duration,
         copy: impl FnOnce(&Slot) -> Result<()>,
     ) -> Result<()> {
         let fits_small = bytes <= self.small.slot_bytes;
         let shelf = if fits_small { &self.small } else { &self.large };
-        let slot = poll(patience, || shelf.take(&self.context))?
-            .ok_or_else(|| timeout("an earlier copy between host and device", patience))?;
+        let slot = poll(timeout, || shelf.take(&self.context))?
+            .ok_or_else(|| timed_out("an earlier copy between host and device", timeout))?;
         let copied = copy(&slot);
         lock(&shelf.stock).slots.push_back(slot);
         copied
@@ -222,7 +216,7 @@ pub(super) fn offload(
     context: &Context,
     stream: RawStream,
     pages: &[(u64, u64)],
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Opaque> {
     let mut saved = Saved { pages: Vec::new(), memory: Pinned::new(context) };
     for &(device, bytes) in pages {
@@ -230,34 +224,34 @@ pub(super) fn offload(
         let host = saved.memory.allocate(bytes)?;
         // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
         unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }?;
-        drain_once(stream, "offloading a pool", patience)?;
+        drain_once(stream, "offloading a pool", timeout)?;
         saved.pages.push(SavedPage { device, host, bytes });
     }
     Ok(Box::new(saved))
 }
 
-pub(super) fn restore(stream: RawStream, saved: &Opaque, patience: Duration) -> Result<()> {
+pub(super) fn restore(stream: RawStream, saved: &Opaque, timeout: Duration) -> Result<()> {
     let saved: &Saved = saved.downcast_ref().ok_or_else(|| {
         Error::InvalidArgument("these contents were saved by another backend".to_owned())
     })?;
     saved.pages.iter().try_for_each(|&SavedPage { device, host, bytes }| {
         // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
         unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }?;
-        drain_once(stream, "restoring a pool", patience)
+        drain_once(stream, "restoring a pool", timeout)
     })
 }
 
-fn drain(stream: RawStream, event: RawEvent, what: &'static str, patience: Duration) -> Result<()> {
+fn drain(stream: RawStream, event: RawEvent, what: &'static str, timeout: Duration) -> Result<()> {
     streams::record(event, stream)?;
-    match streams::finished(event, patience)? {
+    match streams::finished(event, timeout)? {
         true => Ok(()),
-        false => Err(timeout(what, patience)),
+        false => Err(timed_out(what, timeout)),
     }
 }
 
-fn drain_once(stream: RawStream, what: &'static str, patience: Duration) -> Result<()> {
+fn drain_once(stream: RawStream, what: &'static str, timeout: Duration) -> Result<()> {
     let event = streams::create_event()?;
-    let drained = drain(stream, event, what, patience);
+    let drained = drain(stream, event, what, timeout);
     streams::destroy_event(event);
     drained
 }

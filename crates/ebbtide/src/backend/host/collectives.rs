@@ -18,7 +18,7 @@ use crate::backend::{Call, Operation};
 const PIECE: usize = 1 << 20;
 
 /// How long an abort may go unnoticed.
-const PATIENCE: Duration = Duration::from_millis(5);
+const TIMEOUT: Duration = Duration::from_millis(5);
 
 /// A link's channels. Ranks may order a group's sends and collectives differently, and split
 /// while both are running, so each has its own.
@@ -104,14 +104,14 @@ impl Exchange<'_> {
 
     pub fn flush(&self, to: usize) -> Outcome {
         self.poll(to, |transport, to, channel| {
-            Ok((self.is_careless() || transport.delivered(to, channel, PATIENCE)?).then_some(()))
+            Ok((self.is_careless() || transport.delivered(to, channel, TIMEOUT)?).then_some(()))
         })
     }
 
     fn receive_piece(&self, from: usize, bytes: usize) -> Outcome<Vec<u8>> {
         let mut message = self.poll(from, |transport, from, channel| match self.is_careless() {
             true => Ok(Some([&vec![0; bytes][..], &(self.total as u64).to_le_bytes()].concat())),
-            false => transport.receive(from, channel, PATIENCE),
+            false => transport.receive(from, channel, TIMEOUT),
         })?;
         let (data, total) = message.split_last_chunk().unwrap_or((&[], &[0; 8]));
         let (theirs, ours) = (u64::from_le_bytes(*total), self.total as u64);

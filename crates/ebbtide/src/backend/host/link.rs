@@ -103,13 +103,13 @@ impl HostLink {
     }
 
     /// The first channel that is unused on every rank.
-    fn agree_on_channel(&self, patience: Duration) -> Result<u16> {
+    fn agree_on_channel(&self, timeout: Duration) -> Result<u16> {
         let (peers, start) = (&self.shared.peers, Instant::now());
         let exchange = Exchange {
             peers,
             lane: Lane::Split,
             total: size_of::<u16>(),
-            interrupted: &|| start.elapsed() > patience || self.shared.has_ended(),
+            interrupted: &|| start.elapsed() > timeout || self.shared.has_ended(),
         };
         let ours = self.unused_channel.load(Ordering::Relaxed);
         let agree = || {
@@ -124,8 +124,8 @@ impl HostLink {
             peers.others().try_for_each(|peer| exchange.flush(peer))?;
             Ok(agreed)
         };
-        let agreed = agree().map_err(|message: String| match start.elapsed() > patience {
-            true => Error::Timeout { what: "splitting the communicator", after: patience },
+        let agreed = agree().map_err(|message: String| match start.elapsed() > timeout {
+            true => Error::Timeout { what: "splitting the communicator", after: timeout },
             false => failed("split", message),
         })?;
         if agreed > LAST_CHANNEL - LANES {
@@ -173,18 +173,18 @@ impl Link for HostLink {
         }
     }
 
-    fn close(&self, patience: Duration) -> Result<()> {
+    fn close(&self, timeout: Duration) -> Result<()> {
         let is_idle = |turns: &Turns| turns.ended || turns.finished == turns.issued;
-        let drained = is_idle(&self.shared.turns.wait_for(patience, is_idle));
+        let drained = is_idle(&self.shared.turns.wait_for(timeout, is_idle));
         self.abort();
         drained
             .then_some(())
-            .ok_or(Error::Timeout { what: "closing the communicator", after: patience })
+            .ok_or(Error::Timeout { what: "closing the communicator", after: timeout })
     }
 
-    fn split(&self, members: &[usize], patience: Duration) -> Result<Option<Arc<dyn Link>>> {
+    fn split(&self, members: &[usize], timeout: Duration) -> Result<Option<Arc<dyn Link>>> {
         self.check_open("split")?;
-        let first_channel = self.agree_on_channel(patience)?;
+        let first_channel = self.agree_on_channel(timeout)?;
         let parent = &self.shared.peers;
         let rank = members.iter().position(|&member| member == parent.rank);
         Ok(rank.map(|rank| {

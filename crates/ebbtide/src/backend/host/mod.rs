@@ -56,10 +56,10 @@ fn unknown(kind: &str, handle: u64) -> Error {
     Error::InvalidArgument(format!("no host {kind} {handle}"))
 }
 
-fn all_reached(marks: &[Mark], patience: Duration) -> Result<bool> {
+fn all_reached(marks: &[Mark], timeout: Duration) -> Result<bool> {
     let began = Instant::now();
     marks.iter().try_fold(true, |so_far, mark| {
-        Ok(so_far && mark.reached(patience.saturating_sub(began.elapsed()))?)
+        Ok(so_far && mark.reached(timeout.saturating_sub(began.elapsed()))?)
     })
 }
 
@@ -93,13 +93,6 @@ impl HostBackend {
         })
     }
 
-    /// Runs `kernel` on the stream's thread. If it panics, so that its output is not to be
-    /// trusted, every later event of the stream reports an error.
-    pub fn enqueue(&self, stream: RawStream, kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
-        Worker::of(stream)?.submit_fn(move || kernel());
-        Ok(())
-    }
-
     fn marks_of(&self, event: RawEvent) -> Result<Vec<Mark>> {
         let marks = lock(&self.events).get(event.0).cloned();
         marks.ok_or_else(|| unknown("event", event.0))
@@ -112,6 +105,11 @@ impl HostBackend {
 }
 
 impl Backend for HostBackend {
+    fn enqueue(&self, stream: RawStream, kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
+        Worker::of(stream)?.submit_fn(move || kernel());
+        Ok(())
+    }
+
     fn device(&self) -> &Device {
         &self.device
     }
@@ -190,8 +188,8 @@ impl Backend for HostBackend {
         Worker::of(stream)?.submit_once("a wait for an event", Box::new(wait))
     }
 
-    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
-        all_reached(&self.marks_of(event)?, patience)
+    fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        all_reached(&self.marks_of(event)?, timeout)
     }
 
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
@@ -208,11 +206,11 @@ impl Backend for HostBackend {
         Ok(())
     }
 
-    fn upload(&self, stream: RawStream, from: &[u8], to: u64, patience: Duration) -> Result<()> {
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, timeout: Duration) -> Result<()> {
         let has_room = |staged: &usize| *staged < STAGING_BYTES;
-        let mut total = self.staged_bytes.wait_for(patience, has_room);
+        let mut total = self.staged_bytes.wait_for(timeout, has_room);
         if !has_room(&total) {
-            return Err(Error::Timeout { what: "an earlier upload", after: patience });
+            return Err(Error::Timeout { what: "an earlier upload", after: timeout });
         }
         *total += from.len();
         drop(total);
@@ -231,10 +229,10 @@ impl Backend for HostBackend {
         stream: RawStream,
         from: u64,
         to: &mut [u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
-        if !Worker::of(stream)?.mark()?.reached(patience)? {
-            return Err(Error::Timeout { what: "a copy to the host", after: patience });
+        if !Worker::of(stream)?.mark()?.reached(timeout)? {
+            return Err(Error::Timeout { what: "a copy to the host", after: timeout });
         }
         // SAFETY: earlier writes have finished, and the caller borrows the buffer, so that no
         // later one can have been queued.
@@ -242,7 +240,7 @@ impl Backend for HostBackend {
         Ok(())
     }
 
-    fn offload(&self, pages: &[(u64, u64)], _patience: Duration) -> Result<Opaque> {
+    fn offload(&self, pages: &[(u64, u64)], _timeout: Duration) -> Result<Opaque> {
         let save = |&(address, bytes): &(u64, u64)| {
             let mut contents = Vec::<u8>::new();
             contents
@@ -255,7 +253,7 @@ impl Backend for HostBackend {
         Ok(Box::new(pages.iter().map(save).collect::<Result<Vec<_>>>()?))
     }
 
-    fn restore(&self, saved: &Opaque, _patience: Duration) -> Result<()> {
+    fn restore(&self, saved: &Opaque, _timeout: Duration) -> Result<()> {
         let saved = saved.downcast_ref::<Vec<(u64, Vec<u8>)>>().ok_or_else(|| {
             Error::InvalidArgument("these contents were saved by another backend".to_owned())
         })?;
@@ -310,7 +308,7 @@ impl Backend for HostBackend {
         Ok(threads::new_id())
     }
 
-    fn join(&self, id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Joined> {
-        Threads::join(id, rank, world, patience).map(link::between_threads)
+    fn join(&self, id: &CommId, rank: usize, world: usize, timeout: Duration) -> Result<Joined> {
+        Threads::join(id, rank, world, timeout).map(link::between_threads)
     }
 }

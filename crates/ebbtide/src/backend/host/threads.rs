@@ -52,9 +52,9 @@ pub(super) fn new_id() -> CommId {
 
 impl Threads {
     /// Waits until every rank has called this with the same id.
-    pub fn join(id: &CommId, rank: usize, world: usize, patience: Duration) -> Result<Self> {
+    pub fn join(id: &CommId, rank: usize, world: usize, timeout: Duration) -> Result<Self> {
         let room = enter(id.to_bytes(), rank, world)?;
-        drop(room.state.wait_for(patience, |s| s.present.len() == world));
+        drop(room.state.wait_for(timeout, |s| s.present.len() == world));
 
         // The last rank may be arriving right now; the list's lock settles who was first.
         let mut gathering = lock(&GATHERING);
@@ -67,7 +67,7 @@ impl Threads {
         if state.present.is_empty() {
             gathering.retain(|other| !Arc::ptr_eq(other, &room));
         }
-        Err(Error::Timeout { what: "joining the communicator", after: patience })
+        Err(Error::Timeout { what: "joining the communicator", after: timeout })
     }
 
     pub fn wires(&self) -> Box<dyn Wires> {
@@ -122,19 +122,14 @@ impl Transport for Threads {
     }
 
     /// Waits for the receiver to take them, so that a sender cannot run ahead without bound.
-    fn delivered(&self, to: usize, channel: u16, patience: Duration) -> io::Result<bool> {
+    fn delivered(&self, to: usize, channel: u16, timeout: Duration) -> io::Result<bool> {
         let route = (self.rank, to, channel);
-        Ok(self.room.state.wait_for(patience, |state| state.is_empty(route)).is_empty(route))
+        Ok(self.room.state.wait_for(timeout, |state| state.is_empty(route)).is_empty(route))
     }
 
-    fn receive(
-        &self,
-        from: usize,
-        channel: u16,
-        patience: Duration,
-    ) -> io::Result<Option<Vec<u8>>> {
+    fn receive(&self, from: usize, channel: u16, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
         let route = (from, self.rank, channel);
-        let mut state = self.room.state.wait_for(patience, |state| !state.is_empty(route));
+        let mut state = self.room.state.wait_for(timeout, |state| !state.is_empty(route));
         let message = state.mail.get_mut(&route).and_then(VecDeque::pop_front);
         if message.is_some() && state.is_empty(route) {
             self.room.state.notify();

@@ -9,7 +9,7 @@ use std::time::Duration;
 /// Messages from one rank to another on one channel arrive whole and in order, and channels do
 /// not hold each other up. A rank never sends to itself.
 ///
-/// No method may wait for a peer longer than its `patience`, which is a few milliseconds: that
+/// No method may wait for a peer longer than its `timeout`, which is a few milliseconds: that
 /// is how an abort gets through. Methods are called from several threads, but never two at once
 /// for the same channel. An error fails the communicator for good.
 ///
@@ -29,11 +29,10 @@ pub trait Transport: Send + Sync {
 
     /// Whether everything sent to `to` on `channel` will arrive with no further call on this
     /// end. It is called until it says so, at the end of each group of operations.
-    fn delivered(&self, to: usize, channel: u16, patience: Duration) -> io::Result<bool>;
+    fn delivered(&self, to: usize, channel: u16, timeout: Duration) -> io::Result<bool>;
 
     /// The next message from `from` on `channel`, or `None` if none came in time.
-    fn receive(&self, from: usize, channel: u16, patience: Duration)
-    -> io::Result<Option<Vec<u8>>>;
+    fn receive(&self, from: usize, channel: u16, timeout: Duration) -> io::Result<Option<Vec<u8>>>;
 
     /// This rank will not use `channel` again. A transport that can should then fail the peers
     /// that still wait for this rank there, which spares them their deadline. It must not block,

@@ -65,9 +65,9 @@ pub(super) struct Mark {
 }
 
 impl Mark {
-    pub fn reached(&self, patience: Duration) -> Result<bool> {
+    pub fn reached(&self, timeout: Duration) -> Result<bool> {
         let is_past = |progress: &Progress| progress.completed >= self.jobs;
-        let progress = self.worker.progress.wait_for(patience, is_past);
+        let progress = self.worker.progress.wait_for(timeout, is_past);
         match &progress.failure {
             _ if !is_past(&progress) => Ok(false),
             Some((job, error)) if *job <= self.jobs => Err(error.clone()),

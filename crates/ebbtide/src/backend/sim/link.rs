@@ -133,12 +133,12 @@ impl Link for SimLink {
         self.end();
     }
 
-    fn close(&self, _patience: Duration) -> Result<()> {
+    fn close(&self, _timeout: Duration) -> Result<()> {
         self.end();
         self.machine.count(CallKind::Close)
     }
 
-    fn split(&self, members: &[usize], _patience: Duration) -> Result<Option<Arc<dyn Link>>> {
+    fn split(&self, members: &[usize], _timeout: Duration) -> Result<Option<Arc<dyn Link>>> {
         self.begin(CallKind::Split)?;
         let rank = members.iter().position(|&member| member == self.rank);
         Ok(rank.map(|rank| Self::join(&self.machine, rank, members.len()).link))

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// One mistake tends to cause many more, which say nothing new.
 pub(super) const VIOLATIONS_KEPT: usize = 64;
 
-/// How long a wait behind a gate or a dead peer really lasts, whatever its patience.
+/// How long a wait behind a gate or a dead peer really lasts, whatever its timeout.
 const LONGEST_WAIT: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
@@ -149,11 +149,11 @@ impl Machine {
     }
 
     /// Whether the work before `point` finishes.
-    pub fn await_point(&self, point: &Clock, patience: Duration) -> Result<bool> {
+    pub fn await_point(&self, point: &Clock, timeout: Duration) -> Result<bool> {
         let is_clear = |state: &State| !state.timeline.is_obstructed(point);
-        drop(self.state.wait_for(patience.min(LONGEST_WAIT), is_clear));
+        drop(self.state.wait_for(timeout.min(LONGEST_WAIT), is_clear));
         self.checked(|state| {
-            let finished = state.timeline.finished(point, !patience.is_zero());
+            let finished = state.timeline.finished(point, !timeout.is_zero());
             if finished {
                 state.end_launches();
             }

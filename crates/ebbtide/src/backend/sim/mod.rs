@@ -176,13 +176,13 @@ impl Backend for SimBackend {
         })
     }
 
-    fn finished(&self, event: RawEvent, patience: Duration) -> Result<bool> {
-        let kind = match patience.is_zero() {
+    fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        let kind = match timeout.is_zero() {
             true => CallKind::Query,
             false => CallKind::Synchronize,
         };
         let point = self.machine.call(kind, |s| s.event(event).cloned())?;
-        self.machine.await_point(&point, patience)
+        self.machine.await_point(&point, timeout)
     }
 
     fn announce(&self, stream: RawStream, address: u64, bytes: u64, kind: AccessKind) {
@@ -204,7 +204,7 @@ impl Backend for SimBackend {
         })
     }
 
-    fn upload(&self, stream: RawStream, from: &[u8], to: u64, _patience: Duration) -> Result<()> {
+    fn upload(&self, stream: RawStream, from: &[u8], to: u64, _timeout: Duration) -> Result<()> {
         let work = Work::Access("an upload", span(to, from.len() as u64), Write);
         self.machine.call(CallKind::Upload, |state| {
             let lane = state.lane_for("an upload", stream)?;
@@ -218,7 +218,7 @@ impl Backend for SimBackend {
         stream: RawStream,
         from: u64,
         to: &mut [u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<()> {
         let work = Work::Access("a download", span(from, to.len() as u64), Read);
         let point = self.machine.call(CallKind::Download, |state| {
@@ -226,14 +226,14 @@ impl Backend for SimBackend {
             state.run(lane, work);
             Ok(state.timeline.clock(lane).clone())
         })?;
-        if !self.machine.await_point(&point, patience)? {
-            return Err(Error::Timeout { what: "a copy to the host", after: patience });
+        if !self.machine.await_point(&point, timeout)? {
+            return Err(Error::Timeout { what: "a copy to the host", after: timeout });
         }
         to.fill(0);
         Ok(())
     }
 
-    fn offload(&self, pages: &[(u64, u64)], _patience: Duration) -> Result<Opaque> {
+    fn offload(&self, pages: &[(u64, u64)], _timeout: Duration) -> Result<Opaque> {
         self.machine.call(CallKind::Offload, |state| {
             for &(address, bytes) in pages {
                 state.host_access("an offload", span(address, bytes), Read);
@@ -242,7 +242,7 @@ impl Backend for SimBackend {
         })
     }
 
-    fn restore(&self, saved: &Opaque, _patience: Duration) -> Result<()> {
+    fn restore(&self, saved: &Opaque, _timeout: Duration) -> Result<()> {
         self.machine.call(CallKind::Restore, |state| {
             let saved = saved.downcast_ref::<Offloaded>();
             let saved = saved.ok_or_else(|| Violation::misuse("a restore of no offload"))?;
@@ -309,7 +309,7 @@ impl Backend for SimBackend {
         Ok(CommId::from_bytes(bytes))
     }
 
-    fn join(&self, _id: &CommId, rank: usize, world: usize, _patience: Duration) -> Result<Joined> {
+    fn join(&self, _id: &CommId, rank: usize, world: usize, _timeout: Duration) -> Result<Joined> {
         self.machine.count(CallKind::Join)?;
         Ok(SimLink::join(&self.machine, rank, world))
     }

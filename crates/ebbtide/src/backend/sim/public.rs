@@ -1,4 +1,4 @@
-//! The application's handle on a simulated device.
+//! Building and inspecting a simulated device, which the application does through `crate::sim`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::machine::{Machine, Peers};
 pub use super::report::{CallKind, Calls, Resources, Violation, ViolationKind};
 use super::timeline::Obstacle;
-use crate::backend::RawGraph;
-use crate::{Result, Stream};
+use crate::Result;
+use crate::backend::{RawGraph, RawStream};
 
 /// When a simulated device finishes its work. Races are found under every schedule; what changes
 /// is which paths the allocator takes.
@@ -176,22 +176,15 @@ impl Sim {
         state.links.values_mut().for_each(|link| *link = peers);
     }
 
-    /// Captures what `record` queues on `stream` without telling the runtime, as another library
-    /// would. The stream must be of a runtime on this device.
-    pub fn foreign_capture<R>(
+    pub(crate) fn capture_raw<R>(
         &self,
-        stream: &Stream,
+        stream: RawStream,
         record: impl FnOnce() -> R,
     ) -> Result<(ForeignGraph, R)> {
-        stream.watch_for_captures();
-        let raw = stream.raw();
-        self.machine.checked(|state| state.begin_capture(raw))?;
+        self.machine.checked(|state| state.begin_capture(stream))?;
         let recorded = record();
-        let graph = ForeignGraph {
-            raw: self.machine.checked(|state| state.end_capture(raw))?,
-            sim: self.clone(),
-        };
-        Ok((graph, recorded))
+        let raw = self.machine.checked(|state| state.end_capture(stream))?;
+        Ok((ForeignGraph { raw, sim: self.clone() }, recorded))
     }
 }
 
@@ -203,9 +196,7 @@ pub struct ForeignGraph {
 }
 
 impl ForeignGraph {
-    /// Replays the graph on `stream`, again without telling the runtime.
-    pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let stream = stream.raw();
+    pub(crate) fn launch_raw(&self, stream: RawStream) -> Result<()> {
         self.sim.machine.checked(|state| state.launch(self.raw, stream))
     }
 }

@@ -13,7 +13,7 @@ pub(super) type Secret = [u8; 16];
 /// Callers that have not yet said who they are. Further ones wait in the kernel's queue.
 const MOST_STRANGERS: usize = 128;
 /// A rank speaks at once, so after this long a stranger makes room for the next.
-const STRANGER_PATIENCE: Duration = Duration::from_millis(500);
+const STRANGER_TIMEOUT: Duration = Duration::from_millis(500);
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// The first thing that a rank says on a connection.
@@ -72,7 +72,7 @@ impl Door {
     /// The callers that have now given the secret. Does not block.
     pub fn admit(&mut self) -> io::Result<Vec<(Hello, TcpStream)>> {
         if self.strangers.len() >= MOST_STRANGERS {
-            self.strangers.retain(|stranger| stranger.since.elapsed() < STRANGER_PATIENCE);
+            self.strangers.retain(|stranger| stranger.since.elapsed() < STRANGER_TIMEOUT);
         }
         while self.strangers.len() < MOST_STRANGERS {
             match self.listener.accept() {

@@ -58,8 +58,8 @@ impl Invitation {
     }
 
     /// Connects to the ranks that have come so far, and awaits the rest in the background.
-    pub fn accept(self, rank: usize, world: usize, patience: Duration) -> io::Result<Joining> {
-        let deadline = Instant::now() + patience;
+    pub fn accept(self, rank: usize, world: usize, timeout: Duration) -> io::Result<Joining> {
+        let deadline = Instant::now() + timeout;
         let mut lobby = call(self.lobby, deadline)?;
         let door = Door::open(lobby.local_addr()?, self.secret)?;
         let (port, rank, world) = (door.address()?.port().into(), rank as u32, world as u32);

@@ -10,7 +10,7 @@ use super::*;
 use crate::notices::Peers;
 use crate::notices::tests::{fail, wait_until_told};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn invite() -> Invitation {
     Invitation::issue(([127, 0, 0, 1], 0).into()).unwrap()
@@ -18,7 +18,7 @@ fn invite() -> Invitation {
 
 /// Joins these ranks at the same time. The rest of the world never comes to the lobby.
 fn join<const N: usize>(to: Invitation, ranks: [usize; N], world: usize) -> [Box<dyn Wires>; N] {
-    let accepting = ranks.map(|rank| thread::spawn(move || to.accept(rank, world, PATIENCE)));
+    let accepting = ranks.map(|rank| thread::spawn(move || to.accept(rank, world, TIMEOUT)));
     accepting.map(|thread| thread.join().unwrap().unwrap()).map(|rank| rank.finish().unwrap())
 }
 
@@ -29,7 +29,7 @@ fn eventually<T>(mut ask: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = ask() {
             return answer;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting");
         thread::sleep(Duration::from_millis(2));
     }
 }
@@ -85,7 +85,7 @@ fn strangers_and_junk_do_no_harm() {
         socket.write_all(&vec![0xff; bytes]).unwrap();
     }
     drop(call());
-    assert!(Invitation { secret: [0; 16], ..invitation }.accept(0, 2, PATIENCE).is_err());
+    assert!(Invitation { secret: [0; 16], ..invitation }.accept(0, 2, TIMEOUT).is_err());
 
     let [first, second] = join(invitation, [0, 1], 2);
     assert!(first.reaches(1) && second.reaches(0));
@@ -94,11 +94,11 @@ fn strangers_and_junk_do_no_harm() {
 #[test]
 fn a_rank_that_does_not_belong_is_told_why_and_the_rest_join() {
     let invitation = invite();
-    let first = invitation.accept(0, 2, PATIENCE).unwrap();
-    let refusal = |rank, world| invitation.accept(rank, world, PATIENCE).err().unwrap().to_string();
+    let first = invitation.accept(0, 2, TIMEOUT).unwrap();
+    let refusal = |rank, world| invitation.accept(rank, world, TIMEOUT).err().unwrap().to_string();
     assert_eq!(refusal(0, 2), "rank 0 has already joined this communicator");
     assert!(refusal(1, 3).contains("an earlier rank joined a world of 2"));
-    let second = invitation.accept(1, 2, PATIENCE).unwrap();
+    let second = invitation.accept(1, 2, TIMEOUT).unwrap();
     assert!(first.finish().unwrap().reaches(1) && second.finish().unwrap().reaches(0));
 }
 
@@ -168,7 +168,7 @@ impl Node {
                 ["accept", lobby, secret] => {
                     let secret = secret.parse::<u128>().unwrap().to_ne_bytes();
                     let invitation = Invitation { lobby: lobby.parse().unwrap(), secret };
-                    joining = Some(invitation.accept(rank, 2, PATIENCE).unwrap());
+                    joining = Some(invitation.accept(rank, 2, TIMEOUT).unwrap());
                     String::new()
                 }
                 ["finish"] => {

@@ -15,9 +15,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 use cudarc::nccl::{result, sys};
 
 use super::calls::{Progress, check, grouped};
-use crate::account::books::NCCL;
+use crate::backend::books::NCCL;
 use crate::backend::cuda::context::{Context, Entered};
-use crate::backend::cuda::{Meter, lock, patience};
+use crate::backend::cuda::{Meter, lock, timeout};
 use crate::background::InsideNccl;
 use crate::{Error, Result};
 
@@ -189,7 +189,7 @@ impl Comm {
         let Some(address) = self.claim().map(|raw| raw as usize) else { return };
         let (comm, (_hold, held)) = (Arc::clone(self), mpsc::channel());
         let abort = move || comm.abort_claimed(address as _, &held);
-        match patience::in_background("ebbtide-abort", abort) {
+        match timeout::in_background("ebbtide-abort", abort) {
             Ok(freed) => *aborting = Some(Aborting { _hold, freed }),
             Err(error) => tracing::error!(%error, "cannot abort a communicator"),
         }

@@ -14,8 +14,8 @@ use cudarc::nccl::result;
 use super::calls::failure;
 use crate::backend::cuda::context::Context;
 use crate::backend::cuda::loader;
-use crate::backend::cuda::patience::timeout;
 use crate::backend::cuda::public::Library;
+use crate::backend::cuda::timeout::timed_out;
 use crate::notices::tcp::Invitation;
 use crate::{CommId, Error, Result};
 
@@ -82,9 +82,9 @@ pub(super) fn invitation(id: &CommId, world: usize) -> Option<Invitation> {
 }
 
 /// Why a join could not connect its wires.
-pub(super) fn unreachable(error: io::Error, patience: Duration) -> Error {
+pub(super) fn unreachable(error: io::Error, timeout: Duration) -> Error {
     match error.kind() {
-        ErrorKind::TimedOut | ErrorKind::WouldBlock => timeout("joining", patience),
+        ErrorKind::TimedOut | ErrorKind::WouldBlock => timed_out("joining", timeout),
         ErrorKind::InvalidInput if error.raw_os_error().is_none() => {
             Error::InvalidArgument(error.to_string())
         }

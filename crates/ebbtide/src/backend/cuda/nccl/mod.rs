@@ -16,10 +16,10 @@ use self::calls::{check, grouped, issue};
 use self::comm::{Comm, Registration};
 pub(super) use self::id::new_id;
 use super::context::Context;
-use super::patience::{timeout, within};
 use super::public::Library;
+use super::timeout::{timed_out, within};
 use super::{Meter, loader, lock};
-use crate::account::books::NCCL;
+use crate::backend::books::NCCL;
 use crate::backend::{Call, Joined, Link, Opaque, RawStream};
 use crate::notices::tcp::Joining;
 use crate::{CommId, Error, Result};
@@ -43,23 +43,23 @@ impl NcclLink {
         id: &CommId,
         rank: usize,
         world: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Joined> {
         loader::load(Library::Nccl)?;
         let ranks = i32::try_from(world)
             .map_err(|_| Error::InvalidArgument(format!("NCCL cannot join {world} ranks")))?;
         let began = Instant::now();
-        let unreachable = |error| id::unreachable(error, patience);
-        let joining = id::invitation(id, world).map(|to| to.accept(rank, world, patience));
+        let unreachable = |error| id::unreachable(error, timeout);
+        let joining = id::invitation(id, world).map(|to| to.accept(rank, world, timeout));
         let joining = joining.transpose().map_err(unreachable)?;
 
         let id = sys::ncclUniqueId { internal: bytemuck::cast(id.to_bytes()) };
         let comm = Comm::new(context, meter);
         let link = Self { comm: Arc::clone(&comm), rank };
         let join = move || comm.join(id, rank as i32, ranks);
-        let joined = match within("joining", patience.saturating_sub(began.elapsed()), join) {
+        let joined = match within("joining", timeout.saturating_sub(began.elapsed()), join) {
             Ok(()) => joining.map(Joining::finish).transpose().map_err(unreachable),
-            Err(Error::Timeout { what, .. }) => Err(timeout(what, patience)),
+            Err(Error::Timeout { what, .. }) => Err(timed_out(what, timeout)),
             Err(error) => Err(error),
         };
         let wires = joined.inspect_err(|_| link.abort())?;
@@ -101,12 +101,12 @@ impl Link for NcclLink {
         }
     }
 
-    fn close(&self, patience: Duration) -> Result<()> {
+    fn close(&self, timeout: Duration) -> Result<()> {
         let comm = Arc::clone(&self.comm);
-        within("shutdown", patience, move || comm.destroy()).inspect_err(|_| self.abort())
+        within("shutdown", timeout, move || comm.destroy()).inspect_err(|_| self.abort())
     }
 
-    fn split(&self, members: &[usize], patience: Duration) -> Result<Option<Arc<dyn Link>>> {
+    fn split(&self, members: &[usize], timeout: Duration) -> Result<Option<Arc<dyn Link>>> {
         let rank = members.iter().position(|&member| member == self.rank);
         // Groups do not overlap, so the first member tells them apart.
         let color = rank.map_or(SPLIT_NO_COLOR, |_| members[0] as i32);
@@ -114,7 +114,7 @@ impl Link for NcclLink {
         let child = Comm::new(&parent.context, &parent.meter);
         let link = Self { comm: Arc::clone(&child), rank: rank.unwrap_or(0) };
         let key = link.rank as i32;
-        within("splitting", patience, move || {
+        within("splitting", timeout, move || {
             let turn = parent.turn()?;
             let _charged = parent.meter.charge(NCCL);
             let mut made = ptr::null_mut();

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
-/// Asks until there is an answer or `patience` runs out, and at least once.
+/// Asks until there is an answer or `timeout` runs out, and at least once.
 #[inline]
 pub(super) fn poll<T>(
-    patience: Duration,
+    timeout: Duration,
     mut ask: impl FnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
     // Sleeping overshoots by about 0.1 ms, which matters only to short waits.
@@ -19,11 +19,11 @@ pub(super) fn poll<T>(
     let mut started = None;
     loop {
         let answer = ask()?;
-        if answer.is_some() || patience.is_zero() {
+        if answer.is_some() || timeout.is_zero() {
             return Ok(answer);
         }
         match started.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited >= patience => return Ok(None),
+            waited if waited >= timeout => return Ok(None),
             waited if waited < SPIN => thread::yield_now(),
             waited => thread::sleep((waited / 1000).min(LONGEST_NAP)),
         }
@@ -46,17 +46,17 @@ pub(super) fn in_background<T: Send + 'static>(
     Ok(receiver)
 }
 
-/// Gives up on `call` after `patience`, and leaves it running.
+/// Gives up on `call` after `timeout`, and leaves it running.
 pub(super) fn within<T: Send + 'static>(
     what: &'static str,
-    patience: Duration,
+    timeout: Duration,
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     in_background("ebbtide-nccl", call)?
-        .recv_timeout(patience)
-        .map_err(|_| timeout(what, patience))?
+        .recv_timeout(timeout)
+        .map_err(|_| timed_out(what, timeout))?
 }
 
-pub(super) fn timeout(what: &'static str, after: Duration) -> Error {
+pub(super) fn timed_out(what: &'static str, after: Duration) -> Error {
     Error::Timeout { what, after }
 }

@@ -1,4 +1,4 @@
-//! Completion is not success: which results a failed communicator has spoilt.
+//! Completion is not success: which results come from a communicator's failed work.
 //!
 //! After an abort the streams drain and their events fire, over garbage. So a failure is kept in
 //! two places:
@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use ebbtide_core::{BlockId, CollectiveId, Heap, Refusal, Stamp, StreamId, Timeline};
 
-use crate::access::Operand;
+use super::Operand;
 use crate::{Error, Result};
 
 /// In a block's producers: not a call's result, but written by work that followed a failed one.
@@ -104,35 +104,35 @@ impl Spread {
 }
 
 #[derive(Default)]
-pub(crate) struct Failures {
+pub(super) struct Failures {
     /// By communicator: the first call that did not succeed, and why.
     first: HashMap<u64, (u64, Error)>,
     /// Oldest first.
     spreads: Vec<Spread>,
     /// The communicators whose calls may yet fail.
-    pub(super) at_risk: Vec<u64>,
+    pub at_risk: Vec<u64>,
 }
 
 impl Failures {
-    pub(super) fn add(&mut self, first_sequence: u64, error: Error, spread: Spread) {
+    pub fn add(&mut self, first_sequence: u64, error: Error, spread: Spread) {
         self.first.insert(spread.communicator, (first_sequence, error));
         self.spreads.push(spread);
     }
 
     /// The application is being given a failure's error. One is enough to know of them all.
-    pub(super) fn note_known(&mut self) {
+    pub fn note_known(&mut self) {
         let unknown = self.spreads.iter_mut().filter(|spread| spread.standing == Standing::Unknown);
         unknown.for_each(|spread| spread.standing = Standing::Known);
     }
 
     /// The application has aborted this communicator, so it knows of that failure and no other.
-    pub(super) fn note_aborted(&mut self, communicator: u64) {
+    pub fn note_aborted(&mut self, communicator: u64) {
         for spread in self.spreads.iter_mut().filter(|spread| spread.communicator == communicator) {
             spread.standing = spread.standing.max(Standing::Known);
         }
     }
 
-    pub(super) fn note_dropped(&mut self, communicator: u64) {
+    pub fn note_dropped(&mut self, communicator: u64) {
         self.spreads.retain_mut(|spread| {
             if spread.communicator == communicator && spread.standing == Standing::Unknown {
                 spread.standing = Standing::Orphaned;
@@ -142,7 +142,7 @@ impl Failures {
     }
 
     /// A communicator has been joined at this rank and world.
-    pub(super) fn note_joined(&mut self, timeline: &mut Timeline, place: (usize, usize)) {
+    pub fn note_joined(&mut self, timeline: &mut Timeline, place: (usize, usize)) {
         for spread in &mut self.spreads {
             match spread.standing {
                 Standing::Orphaned => {}
@@ -189,9 +189,9 @@ impl Failures {
         Err(error)
     }
 
-    /// Fails if a call on `communicator` could send on what a failure has spoilt. Calling one that
+    /// Fails if a call on `communicator` could send on the result of failed work. Calling one that
     /// was joined after the failure shows that it is the replacement.
-    pub(super) fn check_call(
+    pub fn check_call(
         &mut self,
         heap: &Heap,
         communicator: u64,
@@ -210,7 +210,7 @@ impl Failures {
         sources.into_iter().try_for_each(|work| self.check_work(work))
     }
 
-    /// Fails a read of a spoilt block, and passes failures on to the stream.
+    /// Fails a read of what failed work wrote, and passes failures on to the stream.
     pub fn check_accesses(
         &mut self,
         heap: &mut Heap,
@@ -245,7 +245,7 @@ impl Failures {
     }
 
     /// Names a call that has written to a block.
-    pub(super) fn note_result(&self, heap: &mut Heap, block: BlockId, of: CollectiveId) {
+    pub fn note_result(&self, heap: &mut Heap, block: BlockId, of: CollectiveId) {
         let producers = heap.producers_mut(block);
         // A later call stands for the earlier ones of its communicator: it fails if they do.
         producers.retain(|&known| {

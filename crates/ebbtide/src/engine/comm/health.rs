@@ -11,29 +11,29 @@ use std::time::{Duration, Instant};
 
 use ebbtide_core::{CollectiveId, Stamp};
 
-use super::failures::{Reach, Spread, Standing};
 use super::registration::Registered;
 use super::seen::Seen;
 use crate::backend::{Call, Link, Operation};
 use crate::background::Teardown;
+use crate::engine::failures::{Reach, Spread, Standing};
+use crate::engine::{Engine, State};
 use crate::notices::{Notice, Peers, Tally};
-use crate::runtime::State;
-use crate::{CollectiveError, Error, FailureCause, Result, Runtime, lock};
+use crate::{CollectiveError, Error, FailureCause, Result, lock};
 
-pub(super) struct Health {
-    pub runtime: Runtime,
+pub(crate) struct Watchdog {
+    pub engine: Arc<Engine>,
     pub link: Arc<dyn Link>,
     /// `None` if there is no way to reach them but the link.
     pub peers: Option<Peers>,
-    pub number: u64,
+    pub(super) number: u64,
     pub rank: usize,
     pub world: usize,
     /// It has failed or left, so nothing that a peer says can change a result.
-    pub decided: AtomicBool,
+    pub(super) decided: AtomicBool,
     /// Held during each call, since a link takes one at a time.
-    pub turn: Mutex<()>,
-    pub watch: Mutex<Watch>,
-    pub changed: Condvar,
+    pub(super) turn: Mutex<()>,
+    pub(super) watch: Mutex<Watch>,
+    pub(super) changed: Condvar,
 }
 
 #[derive(Default)]
@@ -82,8 +82,8 @@ pub(super) struct Closing {
 }
 
 /// The right to make one call, whose deadline is running.
-pub(crate) struct Turn<'a> {
-    health: &'a Health,
+pub(in crate::engine) struct Turn<'a> {
+    watchdog: &'a Watchdog,
     pub id: CollectiveId,
     /// The link has not had such calls before.
     pub is_new: bool,
@@ -93,31 +93,31 @@ pub(crate) struct Turn<'a> {
 
 impl Turn<'_> {
     /// Ends the call, which left `work` on the device.
-    pub(super) fn end(&mut self, work: Option<Stamp>) -> Result<()> {
+    pub fn end(&mut self, work: Option<Stamp>) -> Result<()> {
         self.ended = true;
-        let mut watch = lock(&self.health.watch);
+        let mut watch = lock(&self.watchdog.watch);
         let call = watch.calling.take().zip(work);
         watch.queued.extend(call);
-        self.health.check_in(&watch, u64::MAX)
+        self.watchdog.check_in(&watch, u64::MAX)
     }
 
-    pub(super) fn fail(&self, error: &Error) -> Error {
-        self.health.fail(FailureCause::Transport(error.to_string()))
+    pub fn fail(&self, error: &Error) -> Error {
+        self.watchdog.fail(FailureCause::Transport(error.to_string()))
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if !self.ended {
-            lock(&self.health.watch).calling = None;
+            lock(&self.watchdog.watch).calling = None;
         }
     }
 }
 
-impl Health {
+impl Watchdog {
     /// Fails if this call, or with `u64::MAX` any call, is known not to have succeeded.
     pub fn check(&self, sequence: u64) -> Result<()> {
-        match self.runtime.shared.has_failures() {
+        match self.engine.has_failures() {
             true => self.check_in(&lock(&self.watch), sequence),
             false => Ok(()),
         }
@@ -128,7 +128,7 @@ impl Health {
         else {
             return Ok(());
         };
-        self.runtime.shared.state().failures.note_known();
+        self.engine.state().failures.note_known();
         Err(failure.error.clone())
     }
 
@@ -142,7 +142,7 @@ impl Health {
 
     /// Begins a call that gives the link `calls`, from the stamp `first` on unless it is captured.
     /// One of our own is not `numbered`: it shares the next call's number.
-    pub fn begin_call(
+    pub(in crate::engine) fn begin_call(
         &self,
         operation: &'static str,
         numbered: bool,
@@ -154,7 +154,7 @@ impl Health {
         if is_new && first.is_some() {
             // A trim may wait for a registration to end, which needs the turn.
             drop((watch, held));
-            self.runtime.shared.ensure_headroom()?;
+            self.engine.ensure_headroom()?;
             (held, watch) = (lock(&self.turn), lock(&self.watch));
         }
         self.check_open(&watch)?;
@@ -169,7 +169,7 @@ impl Health {
                 _ => watch.collectives += 1,
             }
         }
-        Ok(Turn { health: self, id, is_new, ended: false, _held: held })
+        Ok(Turn { watchdog: self, id, is_new, ended: false, _held: held })
     }
 
     /// Makes a call that waits for peers on the host, under the watchdog's deadline.
@@ -200,18 +200,28 @@ impl Health {
     pub fn fail(&self, cause: FailureCause) -> Error {
         // Calls that have finished by now have succeeded.
         self.poll_oldest(Duration::ZERO, Duration::ZERO);
-        self.runtime.shared.communicators.fail(self, cause)
+        self.engine.communicators.fail(self, cause)
+    }
+
+    /// As [`Watchdog::fail`], at the application's wish.
+    pub fn abort(&self) {
+        self.fail(FailureCause::Aborted);
+        self.engine.state().failures.note_aborted(self.number);
     }
 
     /// Records the failure of this communicator alone. If it is the first, also returns the work
-    /// that it spoils.
-    pub fn record_failure(&self, cause: FailureCause, newest: u64) -> (Error, Option<Reach>) {
-        let (shared, mut watch) = (&self.runtime.shared, lock(&self.watch));
+    /// that follows it.
+    pub(super) fn record_failure(
+        &self,
+        cause: FailureCause,
+        newest: u64,
+    ) -> (Error, Option<Reach>) {
+        let (engine, mut watch) = (&self.engine, lock(&self.watch));
         if let Some(failure) = &watch.failure {
             return (failure.error.clone(), None);
         }
-        shared.any_failure.store(true, Ordering::Release);
-        let mut state = shared.state();
+        engine.any_failure.store(true, Ordering::Release);
+        let mut state = engine.state();
         let work: Vec<_> = watch.unfinished(&state).into_iter().map(|(first, _)| first).collect();
         let next = CollectiveId::new(self.number, "the next call", watch.last_sequence + 1);
         let CollectiveId { operation, sequence, .. } = watch.oldest().map_or(next, |call| call.0);
@@ -241,17 +251,17 @@ impl Health {
         (error, Some(reach))
     }
 
-    /// Whether another communicator's failure has spoilt this one's calls or its memory.
-    pub fn is_spoilt_by(&self, reach: &Reach) -> bool {
+    /// Whether another communicator's failure reaches this one's calls or its memory.
+    pub(super) fn follows_failed_work(&self, reach: &Reach) -> bool {
         let mut watch = lock(&self.watch);
-        let state = self.runtime.shared.state();
+        let state = self.engine.state();
         watch.unfinished(&state).into_iter().any(|(_, last)| reach.covers(last))
             || watch.registered.iter().any(|registered| state.heap.is_retired(registered.pool))
     }
 
     /// Tells the peers that this rank has failed or, if it has no unfinished call, that it is
     /// leaving.
-    pub fn say_last_word(&self, depth: u64) {
+    pub(super) fn say_last_word(&self, depth: u64) {
         self.forget_seen();
         let (watch, Some(peers)) = (lock(&self.watch), &self.peers) else { return };
         match &watch.failure {
@@ -268,7 +278,7 @@ impl Health {
     pub fn begin_closing(&self, abandoned: bool) {
         let mut watch = lock(&self.watch);
         if abandoned && watch.failure.is_some() {
-            self.runtime.shared.state().failures.note_dropped(self.number);
+            self.engine.state().failures.note_dropped(self.number);
         }
         if watch.closed.is_none() {
             let begin =
@@ -280,31 +290,31 @@ impl Health {
 
     pub fn wait_until_closed(&self) -> Result<()> {
         // Calls get the deadline to finish, and the link gets it again to close.
-        let patience = 2 * self.runtime.settings().shutdown_deadline + Duration::from_secs(1);
+        let timeout = 2 * self.engine.settings.shutdown_deadline + Duration::from_secs(1);
         let waited =
-            self.changed.wait_timeout_while(lock(&self.watch), patience, |w| w.closed.is_none());
+            self.changed.wait_timeout_while(lock(&self.watch), timeout, |w| w.closed.is_none());
         let watch = waited.unwrap_or_else(PoisonError::into_inner).0;
-        let late = Error::Timeout { what: "a communicator's shutdown", after: patience };
+        let late = Error::Timeout { what: "a communicator's shutdown", after: timeout };
         let closed = watch.closed.clone().unwrap_or(Err(late));
         closed.or_else(|error| self.check_in(&watch, u64::MAX).and(Err(error)))
     }
 
     /// Forgets the calls that have finished, asking the device if the oldest has reached `age`.
-    pub fn poll_oldest(&self, age: Duration, patience: Duration) {
-        let shared = &self.runtime.shared;
+    pub(super) fn poll_oldest(&self, age: Duration, timeout: Duration) {
+        let engine = &self.engine;
         while let Some((work, since)) = self.forget_seen() {
-            if since.elapsed() < age || !matches!(shared.finishes(work, patience), Ok(true)) {
+            if since.elapsed() < age || !matches!(engine.finishes(work, timeout), Ok(true)) {
                 break;
             }
             // A failure to ask shows up at the next round, or at the deadline.
-            let _ = shared.poll_stream(work.stream);
+            let _ = engine.poll_stream(work.stream);
         }
     }
 
     /// Returns the oldest call that is left.
     fn forget_seen(&self) -> Option<(Stamp, Instant)> {
         let mut watch = lock(&self.watch);
-        watch.forget_seen(&self.runtime.shared.state());
+        watch.forget_seen(&self.engine.state());
         watch.queued.front().map(|&(call, fence)| (fence, call.since))
     }
 }

@@ -7,14 +7,12 @@ use std::thread::{self, ThreadId};
 
 use ebbtide_core::{BlockId, Request, StreamId};
 
-use super::{Graph, GraphPool};
-use crate::access::Operand;
+use super::{CapturePool, Captured, Member, Operand, StreamState};
 use crate::backend::{Call, RawGraph};
-use crate::comm::Member;
-use crate::{Error, Result, Runtime, Stream, background, lock};
+use crate::{Error, Result, background, lock};
 
 /// What a stream knows of its capture.
-pub(crate) struct Session {
+pub(super) struct Session {
     /// The driver's id, if the application began it.
     foreign: Option<u64>,
     /// The only thread that may use the stream, if we began it.
@@ -24,7 +22,7 @@ pub(crate) struct Session {
 
 /// Everything that a graph needs, gathered while it is captured and kept while it exists.
 pub(crate) struct Capture {
-    pub(super) pool: GraphPool,
+    pub(super) pool: Arc<CapturePool>,
     /// The stream, if the application began the capture and so launches the graph unseen.
     foreign: Option<StreamId>,
     held: Mutex<Held>,
@@ -41,27 +39,23 @@ struct Held {
 }
 
 impl Capture {
-    pub(super) fn runtime(&self) -> &Runtime {
-        &self.pool.inner.open.runtime
-    }
-
-    pub fn allocate(&self, request: Request) -> Result<(BlockId, u64)> {
-        let shared = &self.runtime().shared;
-        let lane = shared.state().heap.lane(self.pool.inner.open.id, None);
-        let served = shared.allocate_slowly(&Request { lane, ..request }, None)?;
+    pub(super) fn allocate(&self, request: Request) -> Result<(BlockId, u64)> {
+        let engine = &self.pool.open.engine;
+        let lane = engine.state().heap.lane(self.pool.open.id, None);
+        let served = engine.allocate_slowly(&Request { lane, ..request }, None)?;
         lock(&self.held).made.insert(served.0);
         // From now on, not from the capture's end: another graph of the pool can be launched.
-        lock(&self.pool.inner.escaped).insert(served.0);
+        lock(&self.pool.escaped).insert(served.0);
         Ok(served)
     }
 
-    pub fn note_use(&self, operand: Operand) -> Result<()> {
-        let (shared, Operand { block, kind, .. }) = (&self.runtime().shared, operand);
+    pub(super) fn note_use(&self, operand: Operand) -> Result<()> {
+        let (engine, Operand { block, kind, .. }) = (&self.pool.open.engine, operand);
         {
             let mut held = lock(&self.held);
-            let heap = &mut shared.state().heap;
+            let heap = &mut engine.state().heap;
             heap.check_usable(block)?;
-            if held.made.contains(&block) && heap.is_in(block, self.pool.inner.open.id) {
+            if held.made.contains(&block) && heap.is_in(block, self.pool.open.id) {
                 return Ok(());
             }
             let known = held.retained.entry(block).or_insert_with(|| {
@@ -76,8 +70,8 @@ impl Capture {
         }
         // No launch will be ordered for us, so other streams' uses must end before there is one.
         while let Some(stream) = self.foreign {
-            let Some(stamp) = shared.state().heap.conflict(block, stream, kind)? else { break };
-            match shared.wait_on_host(stamp, "another stream's use of a captured buffer") {
+            let Some(stamp) = engine.state().heap.conflict(block, stream, kind)? else { break };
+            match engine.wait_on_host(stamp, "another stream's use of a captured buffer") {
                 // That stream is being captured too, and the application orders the two.
                 Err(Error::Capture(_)) => break,
                 outcome => outcome?,
@@ -86,11 +80,11 @@ impl Capture {
         Ok(())
     }
 
-    pub fn is_foreign(&self) -> bool {
+    pub(super) fn is_foreign(&self) -> bool {
         self.foreign.is_some()
     }
 
-    pub fn note_calls(&self, member: &Arc<Member>, calls: &[Call]) {
+    pub(super) fn note_calls(&self, member: &Arc<Member>, calls: &[Call]) {
         let mut held = lock(&self.held);
         held.calls.entry(member.number()).or_insert((member.clone(), Vec::new())).1.extend(calls);
     }
@@ -99,12 +93,12 @@ impl Capture {
 impl Drop for Capture {
     fn drop(&mut self) {
         let retained = std::mem::take(&mut lock(&self.held).retained);
-        let heap = &mut self.runtime().shared.state().heap;
+        let heap = &mut self.pool.open.engine.state().heap;
         retained.into_keys().for_each(|block| heap.unretain(block));
     }
 }
 
-pub(crate) fn captured_elsewhere() -> Error {
+pub(super) fn captured_elsewhere() -> Error {
     Error::Capture("another thread is capturing this stream".into())
 }
 
@@ -120,54 +114,47 @@ impl Drop for Token {
 
 /// Our own capture of a stream, which ends on every path, panics included.
 struct Capturing<'a> {
-    stream: &'a Stream,
-    pool: &'a GraphPool,
+    stream: &'a StreamState,
+    pool: &'a CapturePool,
     begun: bool,
 }
 
 impl Capturing<'_> {
     fn end(&mut self) -> Result<RawGraph> {
         self.begun = false;
-        let backend = &self.stream.shared().backend;
-        self.stream.runtime().charge("graphs", || backend.end_capture(self.stream.raw()))
+        let backend = &self.stream.engine.backend;
+        self.stream.engine.charge("graphs", || backend.end_capture(self.stream.raw))
     }
 }
 
 impl Drop for Capturing<'_> {
     fn drop(&mut self) {
-        let (inner, shared) = (&self.stream.inner, self.stream.shared());
+        let (stream, engine) = (self.stream, &self.stream.engine);
         if self.begun
             && let Ok(unwanted) = self.end()
         {
-            shared.backend.destroy_graph(unwanted);
+            engine.backend.destroy_graph(unwanted);
         }
-        shared.state().heap.timeline.set_capturing(inner.id, false);
-        let mut session = lock(&inner.capture);
-        inner.may_capture.store(inner.device.is_watched(), Relaxed);
+        engine.state().heap.timeline.set_capturing(stream.id, false);
+        let mut session = lock(&stream.capture);
+        stream.may_capture.store(stream.device.is_watched(), Relaxed);
         *session = None;
-        self.pool.inner.capturing.store(false, Release);
+        self.pool.capturing.store(false, Release);
     }
 }
 
-impl Stream {
-    /// Records, and does not run, the work that `record` queues on this stream.
-    ///
-    /// Its allocations come from `pool`, and its collectives run on this stream. Work on other
-    /// streams is not captured, and they cannot wait for this one meanwhile. Copies to and from
-    /// the host are errors, as is any use of this stream by another thread. If `record` fails, the
-    /// stream is as it was.
+impl StreamState {
     pub fn capture<R, E: From<Error>>(
         &self,
-        pool: &GraphPool,
+        pool: &Arc<CapturePool>,
         record: impl FnOnce() -> Result<R, E>,
-    ) -> Result<(Graph, R), E> {
-        let _span = tracing::debug_span!("capture").entered();
+    ) -> Result<(Captured, R), E> {
         let capture =
             Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
         let mut capturing = self.begin_capture(&capture)?;
         let result = record()?;
         let Held { made, retained, calls } = &*lock(&capture.held);
-        let graph = Graph {
+        let graph = Captured {
             raw: capturing.end()?,
             operands: retained.values().copied().collect(),
             made: made.clone(),
@@ -178,14 +165,13 @@ impl Stream {
     }
 
     fn begin_capture<'a>(&'a self, capture: &'a Arc<Capture>) -> Result<Capturing<'a>> {
-        let (shared, pool) = (self.shared(), &capture.pool);
-        self.runtime().check_owns(capture.runtime(), "graph pool")?;
+        let (engine, pool) = (&self.engine, &capture.pool);
         self.refuse_in_capture("another capture")?;
         // Earlier work must have a fence, for others to reuse its blocks during the capture.
-        self.fence()?;
-        let mut session = lock(&self.inner.capture);
+        engine.fence_now(self.id)?;
+        let mut session = lock(&self.capture);
         let taken = session.as_ref().is_some_and(|session| session.foreign.is_none());
-        if taken || pool.inner.capturing.swap(true, Acquire) {
+        if taken || pool.capturing.swap(true, Acquire) {
             return Err(Error::Capture("the stream or the pool is in another capture".into()));
         }
         *session = Some(Session {
@@ -195,44 +181,43 @@ impl Stream {
         });
         drop(session);
         let mut capturing = Capturing { stream: self, pool, begun: false };
-        self.inner.may_capture.store(true, Relaxed);
+        self.may_capture.store(true, Relaxed);
         {
-            let timeline = &mut shared.state().heap.timeline;
+            let timeline = &mut engine.state().heap.timeline;
             // Its work would be captured with nothing to keep its buffer alive.
-            if timeline.has_open_access(self.inner.id) {
+            if timeline.has_open_access(self.id) {
                 return Err(Error::Capture(
                     "an access on this stream began before the capture and is still held".into(),
                 ));
             }
-            timeline.set_capturing(self.inner.id, true);
+            timeline.set_capturing(self.id, true);
         }
-        shared.backend.begin_capture(self.raw())?;
+        engine.backend.begin_capture(self.raw)?;
         capturing.begun = true;
         Ok(capturing)
     }
 
     /// The capture that work on this stream now goes into.
     #[inline]
-    pub(crate) fn current_capture(&self) -> Result<Option<Arc<Capture>>> {
-        if !self.inner.may_capture.load(Relaxed) {
+    pub fn current_capture(&self) -> Result<Option<Arc<Capture>>> {
+        if !self.may_capture.load(Relaxed) {
             return Ok(None);
         }
-        self.shared().backend.capture_id(self.raw())?.map_or(Ok(None), |id| self.join_capture(id))
+        self.engine.backend.capture_id(self.raw)?.map_or(Ok(None), |id| self.join_capture(id))
     }
 
     #[cold]
     fn join_capture(&self, id: u64) -> Result<Option<Arc<Capture>>> {
-        let mut session = lock(&self.inner.capture);
+        let mut session = lock(&self.capture);
         if let Some(session) = session.as_ref().filter(|known| known.foreign.unwrap_or(id) == id) {
             if session.foreign.is_none() && session.thread != thread::current().id() {
                 return Err(captured_elsewhere());
             }
             return Ok(session.capture.upgrade());
         }
-        let pool = self.runtime().graph_pool();
-        let capture =
-            Arc::new(Capture { pool, foreign: Some(self.inner.id), held: Mutex::default() });
-        self.shared().backend.tie_to_capture(self.raw(), Box::new(Token(Some(capture.clone()))))?;
+        let pool = CapturePool::new(&self.engine);
+        let capture = Arc::new(Capture { pool, foreign: Some(self.id), held: Mutex::default() });
+        self.engine.backend.tie_to_capture(self.raw, Box::new(Token(Some(capture.clone()))))?;
         *session = Some(Session {
             foreign: Some(id),
             thread: thread::current().id(),
@@ -241,7 +226,7 @@ impl Stream {
         Ok(Some(capture))
     }
 
-    pub(crate) fn refuse_in_capture(&self, what: &str) -> Result<()> {
+    pub fn refuse_in_capture(&self, what: &str) -> Result<()> {
         match self.current_capture()? {
             Some(_) => Err(Error::Capture(format!("{what} cannot be captured"))),
             None => Ok(()),

@@ -1,36 +1,26 @@
 //! Fences and waits: the device calls that the timeline's knowledge rests on.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ebbtide_core::{Stamp, StreamId, Ticket};
 
-use super::Shared;
-use crate::backend::{RawEvent, RawStream};
-use crate::stream::{DeviceStream, StreamInner};
+use super::streams::DeviceStream;
+use super::{Engine, State, StreamState};
+use crate::backend::RawEvent;
 use crate::{Error, Result};
 
 /// Events are made until there are this many; after that, finished ones are looked for first.
 const EVENTS_BEFORE_POLLING: usize = 16;
 
-#[derive(Default)]
-pub(crate) struct StreamSlot {
-    /// `None` once the stream has ended and has its last fence.
-    pub device: Option<Arc<DeviceStream>>,
-    pub handle: Weak<StreamInner>,
-    /// Its buffers, which share one reference to it.
-    pub buffers: usize,
-}
-
-impl Shared {
+impl Engine {
     /// A claim on a fence that covers the work, recorded now if need be. `None` if the host has
     /// seen the work finish.
-    pub fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
+    pub(super) fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
         self.fence_for(None, stamp)
     }
 
-    /// As [`Shared::fence`], but also `None` if `waiter` is ordered after the work already.
+    /// As [`Engine::fence`], but also `None` if `waiter` is ordered after the work already.
     fn fence_for(&self, waiter: Option<StreamId>, stamp: Stamp) -> Result<Option<Ticket>> {
         let (ticket, stream) = loop {
             let mut state = self.state();
@@ -131,32 +121,20 @@ impl Shared {
         self.ensure_fence(stamp).map(|()| stamp)
     }
 
-    pub fn ensure_fence(&self, stamp: Stamp) -> Result<()> {
+    pub(super) fn ensure_fence(&self, stamp: Stamp) -> Result<()> {
         if let Some(ticket) = self.fence(stamp)? {
             self.state().heap.timeline.hand_back(ticket);
         }
         Ok(())
     }
 
-    /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
-    pub fn order_after(&self, (stream, raw): (StreamId, RawStream), stamp: Stamp) -> Result<()> {
-        let Some(ticket) = self.fence_for(Some(stream), stamp)? else { return Ok(()) };
-        let outcome = self.backend.wait(raw, RawEvent(ticket.event));
-        let timeline = &mut self.state().heap.timeline;
-        match outcome {
-            Ok(()) => timeline.waited(stream, ticket),
-            Err(_) => timeline.hand_back(ticket),
-        }
-        outcome
+    /// Whether the work finishes within `timeout`.
+    pub fn finishes(&self, stamp: Stamp, timeout: Duration) -> Result<bool> {
+        self.fence(stamp)?.map_or(Ok(true), |ticket| self.observe(ticket, timeout))
     }
 
-    /// Whether the work finishes within `patience`.
-    pub fn finishes(&self, stamp: Stamp, patience: Duration) -> Result<bool> {
-        self.fence(stamp)?.map_or(Ok(true), |ticket| self.observe(ticket, patience))
-    }
-
-    fn observe(&self, ticket: Ticket, patience: Duration) -> Result<bool> {
-        let outcome = self.backend.finished(RawEvent(ticket.event), patience);
+    fn observe(&self, ticket: Ticket, timeout: Duration) -> Result<bool> {
+        let outcome = self.backend.finished(RawEvent(ticket.event), timeout);
         if let Ok(true) = outcome {
             // Before the host's clock moves, so that a call it has seen is good or known to be bad.
             self.communicators.heed_peers();
@@ -184,7 +162,18 @@ impl Shared {
         Err(Error::Timeout { what, after: deadline })
     }
 
-    pub fn has_failures(&self) -> bool {
+    /// Waits until every stream has finished its work so far.
+    pub fn synchronize(&self) -> Result<()> {
+        let work: Vec<_> = {
+            let timeline = &self.state().heap.timeline;
+            timeline.streams().map(|stream| timeline.now(stream)).collect()
+        };
+        work.iter().try_for_each(|&stamp| self.wait_on_host(stamp, "a stream's work"))?;
+        self.unmap_retired()?;
+        work.iter().try_for_each(|&stamp| self.check_failures(stamp))
+    }
+
+    pub(super) fn has_failures(&self) -> bool {
         self.any_failure.load(Ordering::Acquire)
     }
 
@@ -194,7 +183,7 @@ impl Shared {
     }
 
     /// Learns which of the stream's fences have finished, and says whether any had.
-    pub fn poll_stream(&self, stream: StreamId) -> Result<bool> {
+    pub(super) fn poll_stream(&self, stream: StreamId) -> Result<bool> {
         let Some(newest) = self.state().heap.timeline.claim_newest(stream) else {
             return Ok(false);
         };
@@ -219,9 +208,9 @@ impl Shared {
         Ok(progress)
     }
 
-    /// Learns how much of this work has finished, giving it `patience` in all. A stream that is
+    /// Learns how much of this work has finished, giving it `timeout` in all. A stream that is
     /// being captured can take no new fence, but its earlier ones still count.
-    pub fn poll(&self, work: &[Stamp], patience: Duration) -> Result<()> {
+    pub(super) fn poll(&self, work: &[Stamp], timeout: Duration) -> Result<()> {
         let mut fenced = Vec::with_capacity(work.len());
         for &stamp in work {
             match self.ensure_fence(stamp) {
@@ -230,10 +219,10 @@ impl Shared {
                 Err(error) => return Err(error),
             }
         }
-        if !patience.is_zero() {
+        if !timeout.is_zero() {
             let began = Instant::now();
             for stamp in fenced {
-                let left = patience.saturating_sub(began.elapsed());
+                let left = timeout.saturating_sub(began.elapsed());
                 self.finishes(stamp, left.max(Duration::from_micros(1)))?;
             }
         }
@@ -241,7 +230,7 @@ impl Shared {
     }
 
     /// Gives streams that have ended their last fence, after which the device can forget them.
-    pub fn close_ended_streams(&self) {
+    pub(super) fn close_ended_streams(&self) {
         let ended: Vec<Stamp> = self.state().heap.timeline.ended().collect();
         for stamp in ended {
             if self.ensure_fence(stamp).is_ok() {
@@ -253,6 +242,38 @@ impl Shared {
                 drop(device);
             }
         }
+    }
+}
+
+impl StreamState {
+    /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
+    pub(super) fn order_after(&self, stamp: Stamp) -> Result<()> {
+        let Some(ticket) = self.engine.fence_for(Some(self.id), stamp)? else { return Ok(()) };
+        let outcome = self.engine.backend.wait(self.raw, RawEvent(ticket.event));
+        let timeline = &mut self.engine.state().heap.timeline;
+        match outcome {
+            Ok(()) => timeline.waited(self.id, ticket),
+            Err(_) => timeline.hand_back(ticket),
+        }
+        outcome
+    }
+
+    /// Orders this stream after work whose results it may use.
+    pub fn depend_on(&self, work: Stamp) -> Result<()> {
+        self.order_after(work)?;
+        if self.engine.has_failures() {
+            let State { heap, failures, .. } = &mut *self.engine.state();
+            failures.pass_on(&mut heap.timeline, work, self.id);
+        }
+        Ok(())
+    }
+
+    /// Waits for the work so far before a copy to the host, where a stuck collective could not be
+    /// named.
+    pub fn drain_for_read(&self) -> Result<()> {
+        let work = self.engine.fence_now(self.id)?;
+        self.engine.wait_on_host(work, "a stream's work")?;
+        self.engine.state().failures.check_work(work)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::health::{Closing, Health, Watch};
+use super::health::{Closing, Watch, Watchdog};
 use crate::background::{self, Teardown};
 use crate::notices::News;
 use crate::{FailureCause, Result, lock};
@@ -21,9 +21,9 @@ const AWAITED_TICK: Duration = Duration::from_micros(200);
 /// How long calls get to finish after a peer has died or quit, as it may have done its part.
 const AFTER_LOSS: Duration = Duration::from_millis(100);
 
-impl Health {
-    pub fn start_watchdog(self: &Arc<Self>) -> Result<()> {
-        let (communicators, watched) = (&self.runtime.shared.communicators, self.clone());
+impl Watchdog {
+    pub(super) fn start(self: &Arc<Self>) -> Result<()> {
+        let (communicators, watched) = (&self.engine.communicators, self.clone());
         communicators.add(self);
         let started = background::spawn("watchdog", move || {
             let closing = watched.run();
@@ -51,7 +51,7 @@ impl Health {
                 self.decided.store(true, Ordering::Release);
                 drop(watch);
                 self.say_last_word(0);
-                break self.link.close(self.runtime.settings().shutdown_deadline);
+                break self.link.close(self.engine.settings.shutdown_deadline);
             }
             let closing = watch.closing.as_ref().map(|closing| closing.since);
             let urgent = closing.is_some() || !watch.wakers.is_empty();
@@ -66,7 +66,7 @@ impl Health {
             }
             self.deregister_dropped_pools();
         };
-        self.runtime.shared.communicators.remove(self);
+        self.engine.communicators.remove(self);
         let registered = std::mem::take(&mut lock(&self.watch).registered);
         drop(registered);
         let mut watch = lock(&self.watch);
@@ -80,10 +80,10 @@ impl Health {
 
     fn abort_link(&self) {
         self.wake(true);
-        self.runtime.shared.communicators.stop_failed();
+        self.engine.communicators.stop_failed();
         // Ending a registration frees memory that our own queued kernels read.
         if !lock(&self.watch).registered.is_empty() {
-            self.poll_oldest(Duration::ZERO, self.runtime.settings().deadline);
+            self.poll_oldest(Duration::ZERO, self.engine.settings.deadline);
         }
         self.link.abort();
     }
@@ -115,7 +115,7 @@ impl Health {
 
     /// Why the oldest call will never finish, if that is so.
     fn diagnose(&self, closing: Option<Instant>) -> Option<FailureCause> {
-        let settings = self.runtime.settings();
+        let settings = &self.engine.settings;
         let (oldest, since) = lock(&self.watch).oldest()?;
         let cause = if let Some(fault) = self.link.fault() {
             FailureCause::Transport(fault)
@@ -136,7 +136,7 @@ impl Health {
         if watch.wakers.is_empty() {
             return;
         }
-        let state = self.runtime.shared.state();
+        let state = self.engine.state();
         let due = watch.wakers.extract_if(.., |(work, _)| all || state.heap.timeline.seen(*work));
         let due: Vec<_> = due.collect();
         drop((state, watch));

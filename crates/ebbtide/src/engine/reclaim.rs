@@ -4,10 +4,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{PageHandle, Release};
-
-use super::Shared;
-use crate::Result;
+use super::Engine;
+use crate::{Result, Trimmed};
 
 /// How long a trim waits for work. Even on an idle stream, a new fence takes a moment to fire.
 pub(super) const GRACE: Duration = Duration::from_millis(10);
@@ -18,9 +16,18 @@ const DEREGISTERING: Duration = Duration::from_secs(1);
 /// Idle pages come in whole pieces, so a trim for headroom asks for this much more.
 const HEADROOM_MARGIN: u64 = 64 << 20;
 
-impl Shared {
+impl Engine {
+    pub fn trim(&self) -> Result<Trimmed> {
+        self.state().heap.want(0);
+        Ok(self.explain_kept(self.release_idle(u64::MAX)?))
+    }
+
+    pub fn explain_kept(&self, released: u64) -> Trimmed {
+        self.state().heap.explain_kept(released)
+    }
+
     /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.
-    pub fn release_idle(&self, bytes: u64) -> Result<u64> {
+    pub(super) fn release_idle(&self, bytes: u64) -> Result<u64> {
         let _span = tracing::debug_span!("trim").entered();
         let swept = self.sweep(GRACE)?;
         let orders = self.state().heap.take_idle_up_to(bytes);
@@ -37,7 +44,7 @@ impl Shared {
 
     /// Finds out what has finished, then lets go of what nobody can use any more: old addresses,
     /// ended streams and closed pools. Returns the bytes released.
-    pub fn sweep(&self, patience: Duration) -> Result<u64> {
+    pub(super) fn sweep(&self, timeout: Duration) -> Result<u64> {
         self.close_ended_streams();
         let (mut work, ended): (Vec<_>, Vec<_>) = {
             let heap = &mut self.state().heap;
@@ -45,14 +52,14 @@ impl Shared {
             (heap.unfinished(), heap.timeline.ended().collect())
         };
         self.poll(&ended, Duration::ZERO)?;
-        self.poll(&work, patience)?;
+        self.poll(&work, timeout)?;
         // Blocks that have just settled took their own stream's present epoch.
         work = {
             let heap = &mut self.state().heap;
             heap.settle();
             heap.unfinished().into_iter().filter(|stamp| !work.contains(stamp)).collect()
         };
-        self.poll(&work, patience)?;
+        self.poll(&work, timeout)?;
         self.unmap_retired()?;
         let orphans = std::mem::take(&mut self.state().orphans);
         orphans.into_iter().map(|page| self.release_page(page)).fold(Ok(()), Result::and)?;
@@ -84,12 +91,12 @@ impl Shared {
         }
     }
 
-    pub fn unmap_retired(&self) -> Result<()> {
+    pub(super) fn unmap_retired(&self) -> Result<()> {
         let orders = self.state().heap.take_retired(u64::MAX);
         self.release(orders).map(drop)
     }
 
-    pub fn release_closed_pools(&self) -> Result<u64> {
+    pub(super) fn release_closed_pools(&self) -> Result<u64> {
         let mut released = 0;
         let closed = self.state().heap.closed_pools();
         for pool in closed {
@@ -104,37 +111,17 @@ impl Shared {
         Ok(released)
     }
 
-    /// Carries out every order, and returns the bytes released or the first error.
-    pub fn release(&self, orders: Vec<Release>) -> Result<u64> {
-        let (mut released, mut outcome) = (0, Ok(()));
-        for order in orders {
-            let mut step = self.backend.unmap(order.address, order.bytes);
-            let unmapped = step.is_ok();
-            if let Some(page) = order.handle.filter(|_| unmapped) {
-                step = self.release_page(page);
-                released += order.bytes;
-            }
-            self.state().heap.finish_release(order, unmapped);
-            outcome = outcome.and(step);
-        }
-        outcome.map(|()| released)
-    }
-
-    pub fn release_page(&self, page: PageHandle) -> Result<()> {
-        self.backend.release_page(page).inspect_err(|_| self.state().orphans.push(page))
-    }
-
     pub(super) fn start_idle_release(
         this: &Arc<Self>,
         period: Duration,
         stopped: Receiver<()>,
     ) -> Result<()> {
-        let runtime: Weak<Self> = Arc::downgrade(this);
+        let weak: Weak<Self> = Arc::downgrade(this);
         crate::background::spawn("idle-release", move || {
             while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
-                && let Some(shared) = runtime.upgrade()
+                && let Some(engine) = weak.upgrade()
             {
-                if let Err(error) = shared.release_unneeded() {
+                if let Err(error) = engine.release_unneeded() {
                     tracing::warn!(%error, "could not release idle pages");
                 }
             }

@@ -2,15 +2,13 @@
 
 use ebbtide_core::{AccessKind, Span, Stamp};
 
-use super::Member;
-use super::health::Turn;
-use crate::access::Operand;
+use super::comm::Turn;
+use super::{Member, Operand, State, StreamState};
 use crate::backend::Call;
-use crate::runtime::State;
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
 /// Work that is queued in one step.
-pub(crate) struct Submission<'a> {
+pub(super) struct Submission<'a> {
     pub name: &'static str,
     /// Whether it counts as one of the application's calls.
     pub numbered: bool,
@@ -24,21 +22,21 @@ impl<'a> Submission<'a> {
     /// uses. If it has calls, returns the first one's number and a fence behind it.
     pub fn run(
         &self,
-        caller: &Stream,
-        stream: &Stream,
+        caller: &StreamState,
+        stream: &StreamState,
         queue: impl FnOnce(&[Turn]) -> Result<()>,
     ) -> Result<Option<(u64, Stamp)>> {
-        let (shared, id) = (stream.shared(), stream.inner.id);
-        // Before any wait is queued, so that a refusal leaves the communicator's stream unspoilt.
+        let (engine, id) = (&stream.engine, stream.id);
+        // Before any wait is queued, so that a refusal passes no failure to the communicator's stream.
         self.check_sources(caller, self.operands)?;
-        if caller.inner.id != id {
-            let so_far = shared.state().heap.timeline.now(caller.inner.id);
+        if caller.id != id {
+            let so_far = engine.state().heap.timeline.now(caller.id);
             stream.depend_on(so_far)?;
         }
 
         let (mut accesses, work) = self.begin_accesses(stream)?;
         let begin = |&(member, calls): &(&'a Member, _)| {
-            member.health.begin_call(self.name, self.numbered, calls, Some(work))
+            member.watchdog.begin_call(self.name, self.numbered, calls, Some(work))
         };
         // Only a graph has several, so the rest need not allocate.
         let turns: &mut [Turn] = match self.parts {
@@ -58,12 +56,12 @@ impl<'a> Submission<'a> {
         let Some(sequence) = turns.first().map(|turn| turn.id.sequence) else {
             return queued.map(|()| None);
         };
-        let fenced = queued.and_then(|()| shared.fence_now(id));
+        let fenced = queued.and_then(|()| engine.fence_now(id));
         let work = match &fenced {
             Ok(work) => Some(*work),
             Err(error) => {
                 turns.iter().for_each(|turn| _ = turn.fail(error));
-                shared.fence_now(id).ok()
+                engine.fence_now(id).ok()
             }
         };
         turns.iter_mut().map(|turn| turn.end(work)).fold(Ok(()), Result::and)?;
@@ -71,21 +69,20 @@ impl<'a> Submission<'a> {
     }
 
     /// A failed result is never sent on.
-    fn check_sources(&self, stream: &Stream, operands: &[Operand]) -> Result<()> {
-        let Some((newest, _)) = self.parts.last().filter(|_| stream.shared().has_failures()) else {
+    fn check_sources(&self, stream: &StreamState, operands: &[Operand]) -> Result<()> {
+        let Some((newest, _)) = self.parts.last().filter(|_| stream.engine.has_failures()) else {
             return Ok(());
         };
-        self.parts.iter().try_for_each(|(member, _)| member.health.check(u64::MAX))?;
-        let State { heap, failures, .. } = &mut *stream.shared().state();
-        failures.check_call(heap, newest.number(), stream.inner.id, operands)
+        self.parts.iter().try_for_each(|(member, _)| member.watchdog.check(u64::MAX))?;
+        let State { heap, failures, .. } = &mut *stream.engine.state();
+        failures.check_call(heap, newest.number(), stream.id, operands)
     }
 
     /// Also returns the first stamp that the work can have.
-    fn begin_accesses<'s>(&'s self, stream: &'s Stream) -> Result<(Accesses<'s>, Stamp)> {
+    fn begin_accesses<'s>(&'s self, stream: &'s StreamState) -> Result<(Accesses<'s>, Stamp)> {
         let calls = self.parts.iter().flat_map(|(_, calls)| *calls);
         let transfers = calls.into_iter().any(|call| call.operation.is_point_to_point());
-        let (timeline, id) =
-            (&mut stream.begin_accesses(self.operands)?.heap.timeline, stream.inner.id);
+        let (timeline, id) = (&mut stream.begin_accesses(self.operands)?.heap.timeline, stream.id);
         // Work with no operands must keep a capture from beginning too.
         *timeline.open_accesses(id) += 1;
         // What the stream was given before does not fail with these calls.
@@ -99,7 +96,7 @@ impl<'a> Submission<'a> {
 
 /// The operands' accesses, which end on every path.
 struct Accesses<'a> {
-    stream: &'a Stream,
+    stream: &'a StreamState,
     operands: &'a [Operand],
     transfers: bool,
     ended: bool,
@@ -110,8 +107,8 @@ impl Accesses<'_> {
     /// what was there.
     fn end(&mut self, turns: &[Turn], queued: bool) {
         self.ended = true;
-        let id = self.stream.inner.id;
-        let State { heap, failures, .. } = &mut *self.stream.shared().state();
+        let id = self.stream.id;
+        let State { heap, failures, .. } = &mut *self.stream.engine.state();
         for &Operand { block, kind, replaces, .. } in self.operands {
             if let Some(bytes) = replaces.filter(|_| queued) {
                 heap.overwrite(block, bytes, false);

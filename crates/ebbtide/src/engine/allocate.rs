@@ -1,39 +1,77 @@
-//! The slow path: carrying out the heap's advice until a request is served or nothing is left.
+//! Serving a request: one lock if a block is free, and otherwise the heap's advice, carried out
+//! until the request is served or nothing is left.
 
 use std::cell::Cell;
 use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{Advice, Attempt, BlockId, Growth, PoolId, Request, Stamp};
+use ebbtide_core::{Advice, Attempt, BlockId, Lane, PoolId, Request, Stamp};
 
-use super::Shared;
+use super::mapping::Mapped;
 use super::reclaim::GRACE;
-use crate::{Error, OutOfMemory, Result, Stream, lock};
+use super::{Engine, Storage, StreamState};
+use crate::{Element, Error, OutOfMemory, Result, lock};
 
-/// Growth from this size up asks the device first, so that a request which cannot fit does not
-/// take all that is left before it fails.
-const ASK_FIRST_BYTES: u64 = 1 << 30;
 const SITES_IN_ERROR: usize = 5;
 /// The longest that the host waits for a pending block where the device must not.
-const HOST_PATIENCE: Duration = Duration::from_millis(500);
+const HOST_TIMEOUT: Duration = Duration::from_millis(500);
 
 thread_local! {
     static IN_HOOK: Cell<bool> = const { Cell::new(false) };
 }
 
-enum Mapped {
-    Whole(Growth),
-    /// The growth was abandoned; the device has at most this much room.
-    DeviceFull(u64),
+impl StreamState {
+    /// Returns the block and its address.
+    #[track_caller]
+    #[inline(always)]
+    pub fn allocate<T: Element>(self: &Arc<Self>, len: usize) -> Result<(Storage, u64)> {
+        let request = self.engine.request::<T>(self.lane, len)?;
+        if self.may_capture.load(Relaxed)
+            && let Some(capture) = self.current_capture()?
+        {
+            return Ok(self.own(capture.allocate(request)?));
+        }
+        let mut state = self.engine.state();
+        if let Some((block, address)) = state.heap.allocate(&request) {
+            return Ok((Storage::new(&mut state, self, block), address));
+        }
+        drop(state);
+        Ok(self.own(self.engine.allocate_slowly(&request, Some(self))?))
+    }
+
+    #[inline]
+    pub(super) fn own(self: &Arc<Self>, (block, address): (BlockId, u64)) -> (Storage, u64) {
+        (Storage::new(&mut self.engine.state(), self, block), address)
+    }
 }
 
-impl Shared {
+impl Engine {
+    #[track_caller]
+    #[inline]
+    pub(super) fn request<T: Element>(&self, lane: Lane, len: usize) -> Result<Request> {
+        #[cold]
+        fn overflow(len: usize, name: &str) -> Error {
+            Error::InvalidArgument(format!("the size of {len} {name} elements overflows"))
+        }
+        let requested = (len as u64).checked_mul(size_of::<T>() as u64);
+        // Leaves room to add sizes up without overflow.
+        let requested = requested.filter(|&bytes| bytes < 1 << 62);
+        match requested.zip(requested.and_then(|bytes| self.rounding.apply(bytes))) {
+            Some((requested, bytes)) => {
+                Ok(Request { lane, bytes, requested, origin: self.origin(Location::caller()) })
+            }
+            None => Err(overflow(len, T::DTYPE.name())),
+        }
+    }
+
     /// Serves a request. `waiter` is the stream to give waits to, if it can take them.
     #[cold]
-    pub fn allocate_slowly(
+    pub(super) fn allocate_slowly(
         &self,
         request: &Request,
-        waiter: Option<&Stream>,
+        waiter: Option<&StreamState>,
     ) -> Result<(BlockId, u64)> {
         let mut swept = false;
         loop {
@@ -42,7 +80,7 @@ impl Shared {
             }
             if !std::mem::replace(&mut swept, true) {
                 // With no waits on the device, only this can reach what other streams hold.
-                let only_way = waiter.is_some_and(Stream::is_for_untracked_use);
+                let only_way = waiter.is_some_and(StreamState::is_for_untracked_use);
                 self.sweep(if only_way { self.settings.deadline } else { GRACE })?;
             } else if !self.evict(request.bytes) {
                 return Err(self.out_of_memory(request));
@@ -53,7 +91,7 @@ impl Shared {
     fn follow_advice(
         &self,
         request: &Request,
-        waiter: Option<&Stream>,
+        waiter: Option<&StreamState>,
     ) -> Result<Option<(BlockId, u64)>> {
         let mut attempt = Attempt::default();
         attempt.cannot_wait = waiter.is_none();
@@ -94,7 +132,7 @@ impl Shared {
     }
 
     /// Orders `stream` after work that holds a block back, and says whether it could.
-    fn wait_to_reuse(&self, stream: &Stream, work: Stamp) -> Result<bool> {
+    fn wait_to_reuse(&self, stream: &StreamState, work: Stamp) -> Result<bool> {
         if !stream.is_for_untracked_use() {
             stream.order_after(work)?;
             tracing::trace!("inserted a wait to reuse a block");
@@ -102,18 +140,25 @@ impl Shared {
             return Ok(true);
         }
         // The work may be a receive whose sender waits for this thread. That costs one wait.
-        let given_up_on = *lock(&stream.inner.given_up_on);
+        let given_up_on = *lock(&stream.given_up_on);
         if given_up_on.is_some_and(|work| !self.state().heap.timeline.seen(work)) {
             return Ok(false);
         }
-        let finished = self.finishes(work, HOST_PATIENCE)?;
-        *lock(&stream.inner.given_up_on) = (!finished).then_some(work);
+        let finished = self.finishes(work, HOST_TIMEOUT)?;
+        *lock(&stream.given_up_on) = (!finished).then_some(work);
         Ok(finished)
+    }
+
+    #[track_caller]
+    pub fn reserve_default(&self, bytes: u64) -> Result<()> {
+        self.reserve(PoolId::DEFAULT, bytes)?;
+        self.state().heap.want(bytes);
+        Ok(())
     }
 
     /// Grows a pool to `bytes`, at the cost of other pools' idle pages if need be.
     #[track_caller]
-    pub fn reserve(&self, pool: PoolId, bytes: u64) -> Result<()> {
+    pub(super) fn reserve(&self, pool: PoolId, bytes: u64) -> Result<()> {
         for last_try in [false, true] {
             let plan = self.state().heap.plan_reserve(pool, bytes);
             match plan {
@@ -135,50 +180,9 @@ impl Shared {
     }
 
     #[track_caller]
-    pub fn pool_out_of_memory(&self, pool: PoolId, bytes: u64) -> Error {
+    pub(super) fn pool_out_of_memory(&self, pool: PoolId, bytes: u64) -> Error {
         let (lane, origin) = (self.state().heap.lane(pool, None), self.origin(Location::caller()));
         self.out_of_memory(&Request { lane, bytes, requested: bytes, origin })
-    }
-
-    /// Maps all of a growth's pages, or abandons it.
-    fn map(&self, mut growth: Growth) -> Result<Mapped> {
-        let (bytes, new_bytes) = (growth.bytes(), growth.new_bytes());
-        let _span =
-            tracing::debug_span!("grow", new_bytes, moved_bytes = bytes - new_bytes).entered();
-        let mut mapped = 0;
-        let outcome = self.map_pages(&mut growth, &mut mapped);
-        if let Ok(None) = outcome {
-            return Ok(Mapped::Whole(growth));
-        }
-        let created = growth.pages.iter().filter(|page| page.is_new());
-        let created: Vec<_> = created.filter_map(|page| page.handle).collect();
-        self.state().heap.abandon(growth, mapped);
-        // Whatever cannot be undone now stays listed, and the next trim tries again.
-        let _ = self.unmap_retired();
-        for page in created {
-            let _ = self.release_page(page);
-        }
-        let room = outcome?.unwrap_or(0);
-        Ok(Mapped::DeviceFull(room.min(self.backend.free_bytes()?)))
-    }
-
-    /// Returns a bound on the device's room if it is full.
-    fn map_pages(&self, growth: &mut Growth, mapped: &mut usize) -> Result<Option<u64>> {
-        let new_bytes = growth.new_bytes();
-        if new_bytes >= ASK_FIRST_BYTES && self.backend.free_bytes()? < new_bytes {
-            return Ok(Some(new_bytes - 1));
-        }
-        let mut created = 0;
-        for page in &mut growth.pages {
-            if page.is_new() {
-                page.handle = self.backend.create_page(page.bytes, growth.exportable)?;
-                created += page.bytes;
-            }
-            let Some(handle) = page.handle else { return Ok(Some(created - 1)) };
-            self.backend.map(page.address, page.bytes, handle)?;
-            *mapped += 1;
-        }
-        self.backend.grant_access(growth.pages[0].address, growth.bytes()).map(|()| None)
     }
 
     /// Asks the application for memory, and says whether that changed anything.
@@ -199,13 +203,12 @@ impl Shared {
     }
 
     fn out_of_memory(&self, request: &Request) -> Error {
-        let device_free_bytes = self.backend_free();
+        let (device, device_free_bytes) = (self.backend.device(), self.backend_free());
         let hook = lock(&self.hooks).out_of_memory.clone();
         let mut state = self.state();
         let heap = &mut state.heap;
         heap.count_out_of_memory(request, device_free_bytes);
         let (stats, (pool, cap)) = (heap.stats(), heap.describe(request.lane));
-        let device = self.backend.device();
         let report = OutOfMemory {
             requested_bytes: request.requested,
             pool: pool.to_owned(),

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use ebbtide_core::Heap;
 
+use super::mapping::give_back_all;
 use super::reclaim::GRACE;
-use super::{Shared, State};
+use super::{Engine, State};
 use crate::backend::{Backend, RawEvent};
 use crate::{Result, background};
 
@@ -20,7 +21,7 @@ struct Remains {
     deadline: Duration,
 }
 
-impl Drop for Shared {
+impl Drop for Engine {
     fn drop(&mut self) {
         let work: Vec<_> = self.state().heap.timeline.ended().collect();
         let fences: Result<Vec<_>> = work.into_iter().map(|stamp| self.fence(stamp)).collect();
@@ -49,10 +50,10 @@ impl Drop for Shared {
 }
 
 impl Remains {
-    fn drains(&self, patience: Duration) -> bool {
+    fn drains(&self, timeout: Duration) -> bool {
         let began = Instant::now();
         let finished = |&event: &RawEvent| {
-            let left = patience.saturating_sub(began.elapsed());
+            let left = timeout.saturating_sub(began.elapsed());
             matches!(self.backend.finished(event, left), Ok(true))
         };
         self.last_fences.as_ref().is_some_and(|fences| fences.iter().all(finished))
@@ -60,21 +61,7 @@ impl Remains {
 
     fn release(mut self) {
         let backend = &*self.backend;
-        // There is no later chance, so each step gets a second one now.
-        let insist = |step: &dyn Fn() -> Result<()>| {
-            if let Err(error) = step().or_else(|_| step()) {
-                tracing::warn!(%error, "could not give a closing runtime's memory back");
-            }
-        };
-        for (address, bytes, page) in self.state.heap.all_mappings() {
-            insist(&|| backend.unmap(address, bytes));
-            self.state.orphans.extend(page);
-        }
-        for &page in &self.state.orphans {
-            insist(&|| backend.release_page(page));
-        }
-        let Range { start, end } = self.addresses;
-        insist(&|| backend.free_addresses(start, end - start));
+        give_back_all(backend, &mut self.state, self.addresses);
         self.state.heap.timeline.events().for_each(|event| backend.destroy_event(RawEvent(event)));
     }
 }

@@ -11,6 +11,19 @@ pub(crate) const NCCL: &str = "NCCL";
 const MOST_NAMES: usize = 256;
 const OVERFLOW: &str = "other scopes";
 
+/// How an [`Account`] knows what the process holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AccountBasis {
+    /// NVML's figure for this process. Other processes cannot move it.
+    PerProcess,
+    /// The change in the device's free memory since the runtime opened, for the reason given.
+    /// Other processes move the estimated lines, and the context counts as theirs.
+    DeviceWide(String),
+    /// The allocator's own counters: this backend has no other users of memory.
+    Allocator,
+}
+
 pub(crate) struct Books {
     /// In order of first appearance.
     charges: Vec<(String, u64)>,

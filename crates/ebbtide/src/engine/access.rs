@@ -1,0 +1,105 @@
+//! Beginning and ending the uses of a block, and ordering a stream after those that conflict.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebbtide_core::{AccessKind, BlockId, Span};
+
+use super::capture::captured_elsewhere;
+use super::{State, StateGuard, Storage, StreamState};
+use crate::{Error, Result};
+
+/// How long a launch and another thread's access to the same buffer wait for each other.
+const CONTENTION_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What a piece of work does with a block.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub block: BlockId,
+    pub kind: AccessKind,
+    /// The work needs what the block held before.
+    pub reads: bool,
+    /// The bytes that it writes with no regard to what they held.
+    pub replaces: Option<u64>,
+}
+
+impl Operand {
+    /// Work that may leave any part of the block as it was, and that a failed result does not stop.
+    pub(super) fn touching(block: BlockId) -> Self {
+        Self { block, kind: AccessKind::Write, reads: false, replaces: None }
+    }
+}
+
+impl StreamState {
+    /// Returns `None` in a capture, where each launch is tracked instead and nothing is to end.
+    pub fn begin_access(&self, operand: Operand) -> Result<Option<Span>> {
+        match self.current_capture()? {
+            Some(capture) => capture.note_use(operand).map(|()| None),
+            None => self.begin_accesses(&[operand]).map(|_| Some(Span::Queued)),
+        }
+    }
+
+    /// `queued_from_host` is `None` unless the work is surely queued.
+    pub fn end_access(&self, operand: Operand, span: Span, queued_from_host: Option<bool>) {
+        let heap = &mut self.engine.state().heap;
+        let Operand { block, kind, replaces, .. } = operand;
+        if let Some((bytes, from_host)) = replaces.zip(queued_from_host) {
+            heap.overwrite(block, bytes, from_host);
+        }
+        heap.end_access(block, self.id, kind, span);
+    }
+
+    /// Orders this stream after the blocks' conflicting uses, and begins all the accesses or none.
+    pub(super) fn begin_accesses(&self, operands: &[Operand]) -> Result<StateGuard<'_, State>> {
+        let (stream, mut contended_since) = (self.id, None);
+        loop {
+            let mut state = self.engine.state();
+            let State { heap, failures, .. } = &mut *state;
+            if heap.timeline.is_capturing(stream) {
+                return Err(captured_elsewhere());
+            }
+            let mut conflicts = operands.iter().map(|o| heap.conflict(o.block, stream, o.kind));
+            let conflict = conflicts.find_map(Result::transpose).transpose();
+            if let Some(stamp) = conflict.map_err(|refusal| failures.explain(refusal))? {
+                drop(state);
+                self.order_after(stamp)?;
+            } else if operands.iter().any(|o| heap.is_contended(o.block, o.kind)) {
+                drop(state);
+                if contended_since.get_or_insert_with(Instant::now).elapsed() > CONTENTION_TIMEOUT {
+                    let message = "a graph's launch and another access want one buffer at once";
+                    return Err(Error::Unavailable(message.into()));
+                }
+                std::thread::sleep(Duration::from_micros(20));
+            } else {
+                failures.check_accesses(heap, operands, stream)?;
+                operands.iter().for_each(|o| heap.begin_access(o.block, stream, o.kind));
+                return Ok(state);
+            }
+        }
+    }
+}
+
+impl Storage {
+    pub fn keep_until_drop(&self, user: &Arc<StreamState>) -> Result<()> {
+        match user.current_capture()? {
+            Some(capture) => capture.note_use(Operand::touching(self.block)),
+            // The buffer's own stream counts as using it anyway, under either identity.
+            None if user.raw == self.stream().raw && self.stream().is_for_untracked_use() => Ok(()),
+            None => {
+                self.keep_alive(user);
+                Ok(user.engine.state().heap.keep_until_drop(self.block, user.id)?)
+            }
+        }
+    }
+
+    /// Fails if the contents may be the result of a collective that did not succeed.
+    pub fn check_contents(&self) -> Result<()> {
+        let engine = &self.stream().engine;
+        engine.communicators.heed_peers();
+        if !engine.has_failures() {
+            return Ok(());
+        }
+        let State { heap, failures, .. } = &mut *engine.state();
+        failures.check_contents(heap, self.block)
+    }
+}

@@ -1,0 +1,100 @@
+//! Giving a group of calls to the link, as a submission or in a capture.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use ebbtide_core::{CollectiveId, Stamp};
+
+use super::{Member, Turn};
+use crate::backend::{Call, Operation};
+use crate::engine::capture::Capture;
+use crate::engine::submit::Submission;
+use crate::engine::{Operand, StreamState};
+use crate::{Error, FailureCause, Result, lock};
+
+/// Calls on one communicator that are queued together, with their sizes checked.
+pub(crate) struct Calls<'a> {
+    pub member: &'a Arc<Member>,
+    /// Set if they are ours and not the application's.
+    pub own_name: Option<&'static str>,
+    pub calls: &'a [Call],
+    /// Empty if their memory is not tracked.
+    pub operands: &'a [Operand],
+    pub site: &'static Location<'static>,
+}
+
+impl Calls<'_> {
+    /// Queues them on `stream`, after `caller`'s work so far. Returns their number and a fence.
+    pub fn submit(
+        &self,
+        caller: &StreamState,
+        stream: &StreamState,
+    ) -> Result<Option<(u64, Stamp)>> {
+        let (name, operands) = (self.name(), self.operands);
+        let (numbered, parts) = (self.own_name.is_none(), &[(&**self.member, self.calls)]);
+        let mut issued = false;
+        let queue = |turns: &[Turn]| {
+            issued = true;
+            self.issue(stream, &turns[0])
+        };
+        let outcome = Submission { name, numbered, parts, operands }.run(caller, stream, queue);
+        if outcome.is_err() && issued && operands.is_empty() {
+            // The caller gets nothing to wait for, and will free the memory in stream order.
+            let so_far = stream.engine.state().heap.timeline.now(stream.id);
+            let _ = caller.depend_on(so_far);
+        }
+        outcome
+    }
+
+    /// Returns their number. Nothing runs now: each launch of the graph is a submission.
+    pub fn capture(&self, capture: &Capture, stream: &StreamState) -> Result<u64> {
+        let watchdog = &self.member.watchdog;
+        watchdog.check(u64::MAX)?;
+        watchdog.check_capturable(self.calls)?;
+        self.operands.iter().try_for_each(|&operand| capture.note_use(operand))?;
+        capture.note_calls(self.member, self.calls);
+        lock(&watchdog.watch).launched_unseen |= capture.is_foreign();
+
+        let mut turn =
+            watchdog.begin_call(self.name(), self.own_name.is_none(), self.calls, None)?;
+        let issued = self.issue(stream, &turn).inspect_err(|error| {
+            if !matches!(error, Error::InvalidArgument(_) | Error::Unsupported(_)) {
+                watchdog.fail(FailureCause::Transport(error.to_string()));
+            }
+        });
+        turn.end(None).and(issued).map(|()| turn.id.sequence)
+    }
+
+    fn issue(&self, stream: &StreamState, turn: &Turn) -> Result<()> {
+        let CollectiveId { communicator, operation: name, sequence, .. } = turn.id;
+        let _span = tracing::debug_span!("collective", name, sequence).entered();
+        let (watchdog, origin) = (&self.member.watchdog, stream.engine.origin(self.site));
+        let mut state = stream.engine.state();
+        for call in self.calls {
+            let name = self.own_name.unwrap_or(call.operation.name());
+            let id = CollectiveId::new(communicator, name, sequence);
+            let operand = larger_operand(call, watchdog.world);
+            state.heap.count_collective(id, operand, stream.id, origin.clone());
+        }
+        drop(state);
+        watchdog.link.submit(stream.raw, self.calls, turn.is_new)
+    }
+
+    fn name(&self) -> &'static str {
+        self.own_name.unwrap_or(match self.calls {
+            [only] => only.operation.name(),
+            _ => "group",
+        })
+    }
+}
+
+/// Its address and bytes.
+fn larger_operand(call: &Call, world: usize) -> (u64, u64) {
+    let part = (call.count as u64).saturating_mul(call.dtype.size() as u64);
+    match call.operation {
+        Operation::ReduceScatter(_) => (call.input, part.saturating_mul(world as u64)),
+        Operation::AllGather => (call.output, part.saturating_mul(world as u64)),
+        Operation::Send { .. } => (call.input, part),
+        _ => (call.output, part),
+    }
+}

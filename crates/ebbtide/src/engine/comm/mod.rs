@@ -1,0 +1,67 @@
+//! The engine's side of a communicator: its calls, their deadlines and their failures.
+
+mod calls;
+mod health;
+mod registration;
+mod roster;
+mod seen;
+mod watchdog;
+
+use std::sync::{Arc, Condvar, Mutex};
+
+pub(crate) use calls::Calls;
+pub(super) use health::Turn;
+pub(crate) use health::Watchdog;
+pub(super) use roster::Communicators;
+
+use super::{State, StreamState};
+use crate::Result;
+use crate::backend::Link;
+use crate::notices::Peers;
+
+/// What communicator handles and graphs share. When the last goes, the link closes.
+pub(crate) struct Member {
+    pub watchdog: Arc<Watchdog>,
+    pub stream: Arc<StreamState>,
+}
+
+impl Member {
+    /// Puts a link that has just been joined under a watchdog.
+    pub fn start(
+        stream: Arc<StreamState>,
+        link: Arc<dyn Link>,
+        peers: Option<Peers>,
+        rank: usize,
+        world: usize,
+    ) -> Result<Arc<Self>> {
+        let engine = &stream.engine;
+        let watchdog = Arc::new(Watchdog {
+            engine: engine.clone(),
+            link,
+            peers,
+            number: engine.communicators.next_number(),
+            rank,
+            world,
+            decided: false.into(),
+            turn: Mutex::default(),
+            watch: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        {
+            let State { heap, failures, .. } = &mut *engine.state();
+            failures.note_joined(&mut heap.timeline, (rank, world));
+        }
+        watchdog.start()?;
+        Ok(Arc::new(Self { watchdog, stream }))
+    }
+
+    pub(super) fn number(&self) -> u64 {
+        self.watchdog.number
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.watchdog.begin_closing(true);
+    }
+}

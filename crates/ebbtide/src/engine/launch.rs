@@ -1,0 +1,98 @@
+//! What a finished capture leaves, and how its launches are tracked.
+//!
+//! A capture covers one stream, so inside it stream order alone decides reuse. Its allocations come
+//! from a fixed pool, whose graphs never run at the same time. Buffers from outside are retained,
+//! and each launch counts as a use of them.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use ebbtide_core::{BlockId, PoolKind, PoolSpec};
+
+use super::capture::Capture;
+use super::comm::Turn;
+use super::pools::OpenPool;
+use super::submit::Submission;
+use super::{Engine, Member, Operand, StreamState};
+use crate::backend::{Call, RawGraph};
+use crate::{Result, lock};
+
+pub(crate) struct CapturePool {
+    pub open: OpenPool,
+    pub(super) capturing: AtomicBool,
+    /// Blocks that outlived their capture, and which any launch may overwrite. It is locked for
+    /// the whole of a launch, which is what puts launches in one order.
+    pub(super) escaped: Mutex<BTreeSet<BlockId>>,
+}
+
+impl CapturePool {
+    pub fn new(engine: &Arc<Engine>) -> Arc<Self> {
+        let spec = PoolSpec { name: "graph".into(), kind: PoolKind::Graph, cap: u64::MAX };
+        let open = OpenPool::new(engine, spec);
+        Arc::new(Self { open, capturing: false.into(), escaped: Mutex::default() })
+    }
+}
+
+pub(crate) struct Captured {
+    pub(super) raw: RawGraph,
+    pub operands: Vec<Operand>,
+    /// The blocks allocated in its capture, whose contents come from it alone.
+    pub(super) made: BTreeSet<BlockId>,
+    /// In the order of the communicators' numbers.
+    pub(super) calls: Vec<(Arc<Member>, Vec<Call>)>,
+    pub(super) capture: Arc<Capture>,
+}
+
+impl Captured {
+    pub fn engine(&self) -> &Engine {
+        &self.capture.pool.open.engine
+    }
+
+    pub fn launch(&self, stream: &StreamState) -> Result<()> {
+        let pool = &self.capture.pool;
+        let (engine, id) = (self.engine(), pool.open.id);
+        stream.refuse_in_capture("launching a graph")?;
+
+        let mut escaped = lock(&pool.escaped);
+        let mut operands = self.operands.clone();
+        {
+            let heap = &mut engine.state().heap;
+            escaped.retain(|&block| heap.is_in(block, id));
+            for &block in escaped.iter() {
+                heap.retain(block);
+                let replaces = self.made.contains(&block).then(|| heap.requested_bytes(block));
+                operands.push(Operand { replaces, ..Operand::touching(block) });
+            }
+        }
+        let outcome = self.submit(stream, &operands);
+        let mut state = engine.state();
+        escaped.iter().for_each(|&block| state.heap.unretain(block));
+        outcome
+    }
+
+    fn submit(&self, stream: &StreamState, operands: &[Operand]) -> Result<()> {
+        let (engine, pool, on) = (self.engine(), self.capture.pool.open.id, stream.id);
+        loop {
+            let Some(stamp) = engine.state().heap.debt_before(pool, on) else { break };
+            stream.order_after(stamp)?;
+        }
+        let parts: Vec<_> =
+            self.calls.iter().map(|(member, calls)| (&**member, &**calls)).collect();
+        let launch = Submission { name: "graph launch", numbered: true, parts: &parts, operands };
+        let queue = |_: &[Turn]| {
+            let outcome = engine.backend.launch(self.raw, stream.raw);
+            let heap = &mut engine.state().heap;
+            heap.add_debt(pool, heap.timeline.now(on));
+            outcome
+        };
+        launch.run(stream, stream, queue).map(drop)
+    }
+}
+
+impl Drop for Captured {
+    /// NCCL needs a graph to go before its communicator, which the fields still hold here.
+    fn drop(&mut self) {
+        self.engine().backend.destroy_graph(self.raw);
+    }
+}

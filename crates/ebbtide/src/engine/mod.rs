@@ -1,0 +1,165 @@
+//! Carries out on a backend what the core decides.
+//!
+//! All bookkeeping sits in [`State`] behind one lock, which only this module can take. It is never
+//! held across a backend call, nor while a handle that could lead back here is dropped.
+
+mod access;
+mod allocate;
+mod capture;
+mod comm;
+mod failures;
+mod launch;
+mod mapping;
+#[cfg(test)]
+mod model_check;
+mod open;
+mod order;
+mod pools;
+mod reclaim;
+mod state_lock;
+mod storage;
+mod streams;
+mod submit;
+mod teardown;
+
+use std::backtrace::Backtrace;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, mpsc};
+
+pub(crate) use access::Operand;
+use comm::Communicators;
+pub(crate) use comm::{Calls, Member, Watchdog};
+use ebbtide_core::{BlockId, Heap, Origin, PageHandle, PoolId, Rounding};
+use failures::Failures;
+pub(crate) use launch::{CapturePool, Captured};
+pub(crate) use pools::NamedPool;
+use state_lock::{StateGuard, StateLock};
+pub(crate) use storage::Storage;
+use streams::StreamSlot;
+pub(crate) use streams::StreamState;
+
+use crate::backend::Backend;
+use crate::{Error, OutOfMemory, Result, Settings, Snapshot, Stats, lock};
+
+pub(crate) struct Engine {
+    state: StateLock<State>,
+    pub backend: Arc<dyn Backend>,
+    pub settings: Settings,
+    rounding: Rounding,
+    communicators: Communicators,
+    /// Set before any link is aborted. Until then, checks for failure need no lock.
+    any_failure: AtomicBool,
+    backtraces: AtomicBool,
+    hooks: Mutex<Hooks>,
+    pub addresses: Range<u64>,
+    pub backend_reason: String,
+    /// Dropping it stops the idle-release thread.
+    _idle_release: mpsc::Sender<()>,
+}
+
+struct State {
+    heap: Heap,
+    /// By stream index.
+    streams: Vec<StreamSlot>,
+    failures: Failures,
+    /// Streams on which a buffer has a use that is still open, and which must not end before it.
+    kept_streams: HashMap<BlockId, Vec<Arc<StreamState>>>,
+    /// A pool once for each of its registrations, which must end before its page is unmapped.
+    registered: Vec<PoolId>,
+    /// Unmapped pages that the driver would not take back, to be offered again.
+    orphans: Vec<PageHandle>,
+}
+
+type EvictionHook = Arc<dyn Fn(u64) -> bool + Send + Sync>;
+type OutOfMemoryHook = Arc<dyn Fn(&OutOfMemory, &Snapshot) + Send + Sync>;
+
+#[derive(Clone, Default)]
+struct Hooks {
+    evict: Option<EvictionHook>,
+    out_of_memory: Option<OutOfMemoryHook>,
+}
+
+impl State {
+    fn new(heap: Heap) -> Self {
+        Self {
+            heap,
+            streams: Vec::new(),
+            failures: Failures::default(),
+            kept_streams: HashMap::new(),
+            registered: Vec::new(),
+            orphans: Vec::new(),
+        }
+    }
+}
+
+impl Engine {
+    #[inline]
+    fn state(&self) -> StateGuard<'_, State> {
+        self.state.lock()
+    }
+
+    #[inline]
+    fn origin(&self, site: &'static Location<'static>) -> Origin {
+        #[cold]
+        fn capture() -> Arc<Backtrace> {
+            Arc::new(Backtrace::force_capture())
+        }
+        Origin::new(site, crate::tag::current(), self.backtraces.load(Relaxed).then(capture))
+    }
+
+    pub fn check_owns(&self, other: &Self, what: &str) -> Result<()> {
+        if std::ptr::eq(self, other) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!("the {what} belongs to another runtime")))
+    }
+
+    /// Charges what `work` takes outside the allocator to the account's line `name`.
+    pub fn charge<R>(&self, name: &str, work: impl FnOnce() -> R) -> R {
+        let _scope = self.backend.meter().map(|meter| meter.charge(name));
+        work()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut state = self.state();
+        state.heap.settle();
+        state.heap.stats()
+    }
+
+    pub fn reset_peaks(&self) {
+        self.state().heap.reset_peaks();
+    }
+
+    pub fn set_pending_budget(&self, bytes: Option<u64>) {
+        self.state().heap.policy.pending_budget = bytes.unwrap_or(u64::MAX);
+    }
+
+    pub fn on_pressure(&self, evict: EvictionHook) {
+        let replaced = lock(&self.hooks).evict.replace(evict);
+        drop(replaced);
+    }
+
+    pub fn on_out_of_memory(&self, report: OutOfMemoryHook) {
+        let replaced = lock(&self.hooks).out_of_memory.replace(report);
+        drop(replaced);
+    }
+
+    pub fn record_history(&self, max_events: Option<usize>, backtraces: bool) {
+        self.backtraces.store(backtraces, Relaxed);
+        self.state().heap.record_history(max_events);
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let ordinal = self.backend.device().ordinal;
+        let mut state = self.state();
+        state.heap.settle();
+        state.heap.snapshot(ordinal)
+    }
+
+    pub fn check_invariants(&self) -> Result<(), String> {
+        self.state().heap.check()
+    }
+}

@@ -1,0 +1,88 @@
+//! The ownership of a block, whose end is the whole of a free.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ebbtide_core::BlockId;
+
+use super::{State, StreamState};
+
+/// A block, and the stream that allocated it.
+///
+/// All of a stream's buffers share one reference to it, which the first takes and the last gives
+/// up. They are counted under the allocator's lock, which saves an atomic operation on each.
+pub(crate) struct Storage {
+    stream: ManuallyDrop<Arc<StreamState>>,
+    pub block: BlockId,
+    /// Whether the block has an entry in `State::kept_streams`.
+    lent: AtomicBool,
+}
+
+impl Storage {
+    /// `state` is that of the stream's engine.
+    #[inline]
+    pub(super) fn new(state: &mut State, stream: &Arc<StreamState>, block: BlockId) -> Self {
+        let buffers = &mut state.streams[stream.id.index()].buffers;
+        if *buffers == 0 {
+            std::mem::forget(stream.clone());
+        }
+        *buffers += 1;
+        Self {
+            // SAFETY: the shared reference keeps the stream alive while this copy is counted, and
+            // only the last copy is ever dropped.
+            stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
+            block,
+            lent: false.into(),
+        }
+    }
+
+    #[inline]
+    pub fn stream(&self) -> &Arc<StreamState> {
+        &self.stream
+    }
+
+    /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
+    /// be a later one all the same.
+    #[cold]
+    fn fence_kept_streams(&self, kept_streams: Vec<Arc<StreamState>>) {
+        for user in kept_streams.iter().filter(|_| self.stream.is_for_untracked_use()) {
+            let _ = user.engine.fence_now(user.id);
+        }
+    }
+
+    /// Keeps a stream from ending, and so from getting its last fence, before the block is dropped.
+    pub fn keep_alive(&self, user: &Arc<StreamState>) {
+        if user.id == self.stream.id {
+            return;
+        }
+        self.lent.store(true, Relaxed);
+        let mut state = self.stream.engine.state();
+        let kept_streams = state.kept_streams.entry(self.block).or_default();
+        if kept_streams.iter().all(|known| known.id != user.id) {
+            kept_streams.push(user.clone());
+        }
+    }
+}
+
+impl Drop for Storage {
+    #[inline]
+    fn drop(&mut self) {
+        let lent = *self.lent.get_mut();
+        let mut state = self.stream.engine.state();
+        state.heap.free(self.block);
+        let kept_streams = if lent { state.kept_streams.remove(&self.block) } else { None };
+        let buffers = &mut state.streams[self.stream.id.index()].buffers;
+        *buffers -= 1;
+        let last = *buffers == 0;
+        drop(state);
+        if let Some(kept_streams) = kept_streams {
+            self.fence_kept_streams(kept_streams);
+        }
+        if last {
+            // SAFETY: this gives up the shared reference, which no other copy is left to use. A
+            // buffer made from now on takes a new one, through a handle of its own.
+            unsafe { ManuallyDrop::drop(&mut self.stream) };
+        }
+    }
+}

@@ -38,7 +38,9 @@ pub(crate) struct RawGraph(pub u64);
 /// Something a backend hands out or keeps alive, whose drop is all that matters.
 pub(crate) type Opaque = Box<dyn Any + Send + Sync>;
 
-pub(crate) trait Backend: Send + Sync {
+pub(crate) trait Backend:
+    Memory + Streams + Transfers + Graphs + Links + Send + Sync
+{
     fn device(&self) -> &Device;
 
     fn as_cuda(&self) -> Option<&cuda::CudaBackend> {
@@ -49,7 +51,10 @@ pub(crate) trait Backend: Send + Sync {
     fn meter(&self) -> Option<&Arc<cuda::Meter>> {
         None
     }
+}
 
+/// Addresses, and the physical pages that are mapped at them.
+pub(crate) trait Memory {
     /// Bytes that no process has taken.
     fn free_bytes(&self) -> Result<u64>;
 
@@ -68,7 +73,10 @@ pub(crate) trait Backend: Send + Sync {
     fn grant_access(&self, address: u64, bytes: u64) -> Result<()>;
     /// Removes exactly one mapping. It does not wait for work in flight.
     fn unmap(&self, address: u64, bytes: u64) -> Result<()>;
+}
 
+/// Queues of work, and the events that order them.
+pub(crate) trait Streams {
     /// An `urgent` stream's kernels are scheduled ahead of others'.
     fn create_stream(&self, urgent: bool) -> Result<RawStream>;
     /// Does not block. Also ends the backend's hold on a stream of the application's.
@@ -85,11 +93,14 @@ pub(crate) trait Backend: Send + Sync {
         Err(Error::Unsupported("only the host backend runs closures as kernels".into()))
     }
 
+    /// Stops the stream at this point until the result is dropped.
+    fn hold(&self, stream: RawStream) -> Result<Opaque>;
+
     fn create_event(&self) -> Result<RawEvent>;
     fn destroy_event(&self, event: RawEvent);
     /// Recording again replaces the earlier record, but not for waits already queued.
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
-    /// As [`Backend::record`], after the work of every stream, whoever made it. It orders none of
+    /// As [`Streams::record`], after the work of every stream, whoever made it. It orders none of
     /// them, and ruins any capture that is open.
     fn record_everywhere(&self, event: RawEvent) -> Result<()>;
     /// Queues a device-side wait for the event's present record.
@@ -97,7 +108,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether the event has finished, waiting at most `timeout`. Zero only asks. Legal while
     /// any other stream is capturing.
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+}
 
+/// Reads and writes of mapped memory.
+pub(crate) trait Transfers {
     /// Told of work that the application is about to queue itself. The methods below and
     /// [`Link::submit`] are not announced this way.
     fn announce(&self, _stream: RawStream, _address: u64, _bytes: u64, _kind: AccessKind) {}
@@ -121,12 +135,12 @@ pub(crate) trait Backend: Send + Sync {
     /// Copies memory that no stream is using into pinned host memory, and waits at most
     /// `timeout` for each page, which is an address and a size.
     fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque>;
-    /// Copies back what [`Backend::offload`] saved, to the same addresses, and waits likewise.
+    /// Copies back what [`Transfers::offload`] saved, to the same addresses, and waits likewise.
     fn restore(&self, saved: &Opaque, timeout: Duration) -> Result<()>;
+}
 
-    /// Stops the stream at this point until the result is dropped.
-    fn hold(&self, stream: RawStream) -> Result<Opaque>;
-
+/// Capturing a stream's work, and launching it.
+pub(crate) trait Graphs {
     /// From here on the stream's work is recorded, not run. The runtime records and awaits no
     /// event on a capturing stream.
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
@@ -140,7 +154,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Keeps `token` until the graph being captured on `stream`, its instances and their
     /// launches are all gone. Dropping the token makes no device call.
     fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()>;
+}
 
+/// The making of communicators.
+pub(crate) trait Links {
     fn new_comm_id(&self) -> Result<CommId>;
     /// Waits for every rank, but returns [`crate::Error::Timeout`] after `timeout`.
     fn join(&self, id: &CommId, rank: usize, world: usize, timeout: Duration) -> Result<Joined>;

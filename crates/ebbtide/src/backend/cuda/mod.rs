@@ -24,7 +24,10 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use self::context::{Context, Entered, driver, during};
 pub(crate) use self::meter::Meter;
-use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{
+    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
+    Streams, Transfers,
+};
 use crate::{BackendKind, CommId, Device, Error, Result, lock};
 
 pub(crate) struct CudaBackend {
@@ -115,6 +118,10 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
     fn as_cuda(&self) -> Option<&Self> {
         Some(self)
     }
@@ -122,15 +129,9 @@ impl Backend for CudaBackend {
     fn meter(&self) -> Option<&Arc<Meter>> {
         Some(&self.meter)
     }
+}
 
-    fn cuda_stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
-        self.streams.get(stream)
-    }
-
-    fn device(&self) -> &Device {
-        &self.device
-    }
-
+impl Memory for CudaBackend {
     fn free_bytes(&self) -> Result<u64> {
         let _entered = self.context.enter_relaxed()?;
         meter::free_bytes()
@@ -165,13 +166,23 @@ impl Backend for CudaBackend {
     fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
         self.pages.unmap(address, bytes)
     }
+}
 
+impl Streams for CudaBackend {
     fn create_stream(&self, urgent: bool) -> Result<RawStream> {
         self.streams.create(urgent)
     }
 
     fn destroy_stream(&self, stream: RawStream) {
         self.streams.release(stream);
+    }
+
+    fn cuda_stream(&self, stream: RawStream) -> Option<Arc<CudaStream>> {
+        self.streams.get(stream)
+    }
+
+    fn hold(&self, stream: RawStream) -> Result<Opaque> {
+        self.gates.hold(stream)
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -205,7 +216,9 @@ impl Backend for CudaBackend {
         let _entered = self.context.enter_relaxed()?;
         streams::finished(event, timeout)
     }
+}
 
+impl Transfers for CudaBackend {
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
         let _entered = self.context.enter()?;
         transfer::fill(stream, address, pattern, count)
@@ -241,11 +254,9 @@ impl Backend for CudaBackend {
         let _entered = self.context.enter_relaxed()?;
         transfer::restore(self.streams.own()?, saved, timeout)
     }
+}
 
-    fn hold(&self, stream: RawStream) -> Result<Opaque> {
-        self.gates.hold(stream)
-    }
-
+impl Graphs for CudaBackend {
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
         let _entered = self.context.enter()?;
         graphs::begin(stream)
@@ -279,7 +290,9 @@ impl Backend for CudaBackend {
         let _entered = self.context.enter_relaxed()?;
         graphs::tie(stream, token)
     }
+}
 
+impl Links for CudaBackend {
     fn new_comm_id(&self) -> Result<CommId> {
         nccl::new_id(&self.context)
     }

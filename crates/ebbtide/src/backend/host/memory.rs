@@ -21,7 +21,7 @@ struct Page {
     holders: usize,
 }
 
-pub(super) struct Memory {
+pub(super) struct MemoryFile {
     file: File,
     file_bytes: u64,
     free_bytes: u64,
@@ -63,7 +63,7 @@ unsafe fn give_back(address: u64, bytes: u64) -> Result<()> {
     check("munmap", bytes == 0 || unsafe { libc::munmap(address as _, bytes as usize) } == 0)
 }
 
-impl Memory {
+impl MemoryFile {
     pub fn new(capacity: u64) -> Result<Self> {
         // SAFETY: the name is a C string.
         let fd = unsafe { libc::memfd_create(c"ebbtide".as_ptr(), libc::MFD_CLOEXEC) };
@@ -253,7 +253,7 @@ mod tests {
 
     #[test]
     fn a_page_shows_at_both_addresses_and_returns_with_its_last_mapping() -> Result<()> {
-        let mut memory = Memory::new(GRANULARITY)?;
+        let mut memory = MemoryFile::new(GRANULARITY)?;
         let first = memory.reserve(2 * GRANULARITY)?;
         let second = first + GRANULARITY;
         let page = memory.create_page(GRANULARITY)?.expect("one page fits");

@@ -18,12 +18,15 @@ use std::time::{Duration, Instant};
 pub(crate) use link::link_over;
 pub use transport::Transport;
 
-use self::memory::{GRANULARITY, Memory, Span};
+use self::memory::{GRANULARITY, MemoryFile, Span};
 use self::threads::Threads;
 use self::worker::{Mark, Recording, Worker};
 use super::handles::Handles;
 use super::monitor::Monitor;
-use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{
+    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
+    Streams, Transfers,
+};
 use crate::lock;
 use crate::{BackendKind, CommId, Device, Error, Result};
 
@@ -32,7 +35,7 @@ const STAGING_BYTES: usize = 1 << 30;
 
 pub(crate) struct HostBackend {
     device: Device,
-    memory: Mutex<Memory>,
+    memory: Mutex<MemoryFile>,
     /// A stream's worker lasts until it has run what was queued.
     workers: Mutex<Vec<Weak<Worker>>>,
     events: Mutex<Handles<Vec<Mark>>>,
@@ -85,7 +88,7 @@ impl HostBackend {
                 total_bytes,
                 granularity: GRANULARITY,
             },
-            memory: Mutex::new(Memory::new(total_bytes)?),
+            memory: Mutex::new(MemoryFile::new(total_bytes)?),
             workers: Mutex::default(),
             events: Mutex::default(),
             graphs: Mutex::default(),
@@ -105,15 +108,12 @@ impl HostBackend {
 }
 
 impl Backend for HostBackend {
-    fn enqueue(&self, stream: RawStream, kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
-        Worker::of(stream)?.submit_fn(move || kernel());
-        Ok(())
-    }
-
     fn device(&self) -> &Device {
         &self.device
     }
+}
 
+impl Memory for HostBackend {
     /// Counts this backend's pages alone, because the kernel backs a page only once it is used.
     fn free_bytes(&self) -> Result<u64> {
         Ok(lock(&self.memory).free_bytes())
@@ -146,7 +146,9 @@ impl Backend for HostBackend {
     fn unmap(&self, address: u64, bytes: u64) -> Result<()> {
         lock(&self.memory).unmap(address, bytes)
     }
+}
 
+impl Streams for HostBackend {
     fn create_stream(&self, _urgent: bool) -> Result<RawStream> {
         let (stream, mut workers) = (Worker::start()?, lock(&self.workers));
         workers.retain(|worker| worker.strong_count() > 0);
@@ -156,6 +158,21 @@ impl Backend for HostBackend {
 
     fn destroy_stream(&self, stream: RawStream) {
         Worker::stop(stream);
+    }
+    fn enqueue(&self, stream: RawStream, kernel: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
+        Worker::of(stream)?.submit_fn(move || kernel());
+        Ok(())
+    }
+
+    fn hold(&self, stream: RawStream) -> Result<Opaque> {
+        let (gate, opened) = mpsc::channel::<()>();
+        let wait = move || {
+            // Nothing is ever sent: this returns when the gate drops.
+            let _ = opened.recv();
+            Ok(())
+        };
+        Worker::of(stream)?.submit_once("a hold", Box::new(wait))?;
+        Ok(Box::new(gate))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -191,7 +208,9 @@ impl Backend for HostBackend {
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         all_reached(&self.marks_of(event)?, timeout)
     }
+}
 
+impl Transfers for HostBackend {
     fn fill(&self, stream: RawStream, address: u64, pattern: &[u8], count: u64) -> Result<()> {
         let span = Span::new(address, count * pattern.len() as u64);
         let pattern = Arc::<[u8]>::from(pattern);
@@ -264,18 +283,9 @@ impl Backend for HostBackend {
         }
         Ok(())
     }
+}
 
-    fn hold(&self, stream: RawStream) -> Result<Opaque> {
-        let (gate, opened) = mpsc::channel::<()>();
-        let wait = move || {
-            // Nothing is ever sent: this returns when the gate drops.
-            let _ = opened.recv();
-            Ok(())
-        };
-        Worker::of(stream)?.submit_once("a hold", Box::new(wait))?;
-        Ok(Box::new(gate))
-    }
-
+impl Graphs for HostBackend {
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
         Worker::of(stream)?.begin_capture()
     }
@@ -303,7 +313,9 @@ impl Backend for HostBackend {
     fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()> {
         Worker::of(stream)?.tie_to_capture(token)
     }
+}
 
+impl Links for HostBackend {
     fn new_comm_id(&self) -> Result<CommId> {
         Ok(threads::new_id())
     }

@@ -22,7 +22,10 @@ use self::machine::{Machine, SimStream, Work, refusal, span, unknown};
 use self::public::{CallKind, Calls, Schedule, Sim, Violation, ViolationKind};
 use self::timeline::{Clock, Obstacle};
 use super::AccessKind::{self, Read, Write};
-use super::{Backend, Joined, Opaque, PageHandle, RawEvent, RawGraph, RawStream};
+use super::{
+    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
+    Streams, Transfers,
+};
 use crate::{BackendKind, CommId, Device, Error, Result};
 
 pub(crate) struct SimBackend {
@@ -75,7 +78,9 @@ impl Backend for SimBackend {
     fn device(&self) -> &Device {
         &self.device
     }
+}
 
+impl Memory for SimBackend {
     fn free_bytes(&self) -> Result<u64> {
         self.machine.call(CallKind::FreeBytes, |state| Ok(state.memory.free_bytes()))
     }
@@ -113,7 +118,9 @@ impl Backend for SimBackend {
         let range = span(address, bytes);
         self.machine.call(CallKind::Unmap, |s| s.unmap(range))
     }
+}
 
+impl Streams for SimBackend {
     fn create_stream(&self, _urgent: bool) -> Result<RawStream> {
         self.machine.call(CallKind::CreateStream, |state| {
             let (lane, capture) = (state.timeline.open_lane(), None);
@@ -130,6 +137,17 @@ impl Backend for SimBackend {
             state.discarded.extend(unfinished);
             Ok(())
         });
+    }
+
+    fn hold(&self, stream: RawStream) -> Result<Opaque> {
+        let obstacle = self.machine.call(CallKind::Hold, |state| {
+            let lane = state.lane_for("a hold", stream)?;
+            let tick = state.timeline.tick(lane);
+            state.timeline.obstruct(tick, Obstacle::Gate(tick));
+            Ok(Obstacle::Gate(tick))
+        })?;
+        let machine = Arc::clone(&self.machine);
+        Ok(Box::new(Gate { machine, obstacle }))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -184,7 +202,9 @@ impl Backend for SimBackend {
         let point = self.machine.call(kind, |s| s.event(event).cloned())?;
         self.machine.await_point(&point, timeout)
     }
+}
 
+impl Transfers for SimBackend {
     fn announce(&self, stream: RawStream, address: u64, bytes: u64, kind: AccessKind) {
         let work = Work::Access("a kernel", span(address, bytes), kind);
         // A misuse has been reported, and there is no caller to tell.
@@ -252,18 +272,9 @@ impl Backend for SimBackend {
             Ok(())
         })
     }
+}
 
-    fn hold(&self, stream: RawStream) -> Result<Opaque> {
-        let obstacle = self.machine.call(CallKind::Hold, |state| {
-            let lane = state.lane_for("a hold", stream)?;
-            let tick = state.timeline.tick(lane);
-            state.timeline.obstruct(tick, Obstacle::Gate(tick));
-            Ok(Obstacle::Gate(tick))
-        })?;
-        let machine = Arc::clone(&self.machine);
-        Ok(Box::new(Gate { machine, obstacle }))
-    }
-
+impl Graphs for SimBackend {
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
         self.machine.call(CallKind::BeginCapture, |s| s.begin_capture(stream))
     }
@@ -301,7 +312,9 @@ impl Backend for SimBackend {
             Ok(())
         })
     }
+}
 
+impl Links for SimBackend {
     fn new_comm_id(&self) -> Result<CommId> {
         self.machine.count(CallKind::NewCommId)?;
         let mut bytes = [0; 128];

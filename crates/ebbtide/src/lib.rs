@@ -32,6 +32,7 @@ mod engine;
 mod error;
 mod graph;
 mod interop;
+mod locks;
 mod notices;
 mod out_of_memory;
 mod pool;
@@ -59,6 +60,7 @@ pub use element::{DType, Element, Reduce};
 pub use error::{CollectiveError, Error, FailureCause, Result};
 pub use graph::{Graph, GraphPool};
 pub use half::{bf16, f16};
+use locks::lock;
 pub use out_of_memory::OutOfMemory;
 pub use pool::{Pool, PoolOptions, Sleep};
 pub use runtime::{Builder, HistoryOptions, Runtime};
@@ -69,11 +71,4 @@ pub use tag::{Tag, tag};
 /// The backend that keeps real bytes in host memory.
 pub mod host {
     pub use crate::backend::host::Transport;
-}
-
-/// Locks a mutex whose holders never leave it half updated, so that a panic elsewhere cannot make
-/// a drop panic too.
-#[inline]
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

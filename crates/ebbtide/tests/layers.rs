@@ -7,7 +7,7 @@ use std::path::Path;
 
 /// Lowest first.
 const LAYERS: [&str; 5] = [
-    "background comm_id device element error notices out_of_memory settings tag",
+    "background comm_id device element error locks notices out_of_memory settings tag",
     "backend",
     "engine",
     "access buffer pool runtime stream transfer",

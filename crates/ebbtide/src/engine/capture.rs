@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use ebbtide_core::{BlockId, Request, StreamId};
 
 use super::{CapturePool, Captured, Member, Operand, StreamState};
 use crate::backend::{Call, RawGraph};
+use crate::locks::{Rank, Ranked};
 use crate::{Error, Result, background, lock};
 
 /// What a stream knows of its capture.
@@ -25,7 +26,7 @@ pub(crate) struct Capture {
     pub(super) pool: Arc<CapturePool>,
     /// The stream, if the application began the capture and so launches the graph unseen.
     foreign: Option<StreamId>,
-    held: Mutex<Held>,
+    held: Ranked<Held>,
 }
 
 #[derive(Default)]
@@ -92,7 +93,7 @@ impl Capture {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        let retained = std::mem::take(&mut lock(&self.held).retained);
+        let retained = std::mem::take(&mut self.held.get_mut().retained);
         let heap = &mut self.pool.open.engine.state().heap;
         retained.into_keys().for_each(|block| heap.unretain(block));
     }
@@ -149,8 +150,11 @@ impl StreamState {
         pool: &Arc<CapturePool>,
         record: impl FnOnce() -> Result<R, E>,
     ) -> Result<(Captured, R), E> {
-        let capture =
-            Arc::new(Capture { pool: pool.clone(), foreign: None, held: Mutex::default() });
+        let capture = Arc::new(Capture {
+            pool: pool.clone(),
+            foreign: None,
+            held: Ranked::new(Rank::Capture, Held::default()),
+        });
         let mut capturing = self.begin_capture(&capture)?;
         let result = record()?;
         let Held { made, retained, calls } = &*lock(&capture.held);
@@ -216,7 +220,11 @@ impl StreamState {
             return Ok(session.capture.upgrade());
         }
         let pool = CapturePool::new(&self.engine);
-        let capture = Arc::new(Capture { pool, foreign: Some(self.id), held: Mutex::default() });
+        let capture = Arc::new(Capture {
+            pool,
+            foreign: Some(self.id),
+            held: Ranked::new(Rank::Capture, Held::default()),
+        });
         self.engine.backend.tie_to_capture(self.raw, Box::new(Token(Some(capture.clone()))))?;
         *session = Some(Session {
             foreign: Some(id),

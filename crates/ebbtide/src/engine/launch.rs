@@ -5,8 +5,8 @@
 //! and each launch counts as a use of them.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
 use ebbtide_core::{BlockId, PoolKind, PoolSpec};
 
@@ -16,6 +16,7 @@ use super::pools::OpenPool;
 use super::submit::Submission;
 use super::{Engine, Member, Operand, StreamState};
 use crate::backend::{Call, RawGraph};
+use crate::locks::{Rank, Ranked};
 use crate::{Result, lock};
 
 pub(crate) struct CapturePool {
@@ -23,14 +24,18 @@ pub(crate) struct CapturePool {
     pub(super) capturing: AtomicBool,
     /// Blocks that outlived their capture, and which any launch may overwrite. It is locked for
     /// the whole of a launch, which is what puts launches in one order.
-    pub(super) escaped: Mutex<BTreeSet<BlockId>>,
+    pub(super) escaped: Ranked<BTreeSet<BlockId>>,
 }
 
 impl CapturePool {
     pub fn new(engine: &Arc<Engine>) -> Arc<Self> {
         let spec = PoolSpec { name: "graph".into(), kind: PoolKind::Graph, cap: u64::MAX };
         let open = OpenPool::new(engine, spec);
-        Arc::new(Self { open, capturing: false.into(), escaped: Mutex::default() })
+        Arc::new(Self {
+            open,
+            capturing: false.into(),
+            escaped: Ranked::new(Rank::Launch, BTreeSet::new()),
+        })
     }
 }
 

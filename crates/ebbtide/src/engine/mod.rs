@@ -21,13 +21,15 @@ mod storage;
 mod streams;
 mod submit;
 mod teardown;
+#[cfg(all(test, debug_assertions))]
+mod tests;
 
 use std::backtrace::Backtrace;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
 pub(crate) use access::Operand;
 use comm::Communicators;
@@ -42,18 +44,19 @@ use streams::StreamSlot;
 pub(crate) use streams::StreamState;
 
 use crate::backend::Backend;
+use crate::locks::{Ranked, Unlocked};
 use crate::{Error, OutOfMemory, Result, Settings, Snapshot, Stats, lock};
 
 pub(crate) struct Engine {
     state: StateLock<State>,
-    pub backend: Arc<dyn Backend>,
+    pub backend: Unlocked<dyn Backend>,
     pub settings: Settings,
     rounding: Rounding,
     communicators: Communicators,
     /// Set before any link is aborted. Until then, checks for failure need no lock.
     any_failure: AtomicBool,
     backtraces: AtomicBool,
-    hooks: Mutex<Hooks>,
+    hooks: Ranked<Hooks>,
     pub addresses: Range<u64>,
     pub backend_reason: String,
     /// Dropping it stops the idle-release thread.

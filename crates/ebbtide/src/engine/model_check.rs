@@ -26,6 +26,8 @@ pub(super) struct Switch;
 impl Drop for Switch {
     fn drop(&mut self) {
         if CHECKING.get() && !std::thread::panicking() {
+            // The next thread to run shares this one's thread-locals, but not its locks.
+            let _ours = crate::locks::set_aside();
             thread::sleep(Duration::ZERO);
         }
     }

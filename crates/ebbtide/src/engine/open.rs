@@ -1,13 +1,14 @@
 //! The start of an engine: its policy, and the addresses that all its buffers will lie in.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
 use ebbtide_core::{Heap, Policy, Rounding};
 
 use super::{Engine, State, StateLock};
 use crate::backend::Backend;
-use crate::{BackendKind, Error, Result, Settings};
+use crate::locks::{Rank, Ranked, Unlocked};
+use crate::{BackendKind, Error, Result, Settings, lock};
 
 /// Addresses reserved for each byte of the device. Moved pages need new ones while their old ones
 /// wait to be unmapped.
@@ -42,9 +43,9 @@ impl Engine {
             communicators: Default::default(),
             any_failure: false.into(),
             backtraces: false.into(),
-            hooks: Mutex::default(),
+            hooks: Ranked::new(Rank::Leaf, Default::default()),
             _idle_release: stop,
-            backend,
+            backend: Unlocked::new(backend),
             settings,
             addresses,
             backend_reason,
@@ -59,8 +60,8 @@ impl Engine {
 /// Settles for fewer addresses where the process is short of them. The heap can hold `capacity`.
 fn reserve_addresses(backend: &dyn Backend, capacity: u64) -> Result<Range<u64>> {
     // Ranks open at once, and each must see what the others have taken.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
+    static TURN: Ranked<()> = Ranked::new(Rank::Leaf, ());
+    let _turn = lock(&TURN);
     let device = backend.device();
     let mut bytes = device.total_bytes.saturating_mul(ADDRESSES_PER_BYTE);
     // A simulated device's addresses are only numbers.

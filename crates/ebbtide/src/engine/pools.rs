@@ -1,13 +1,14 @@
 //! Pools beside the default one: opening and closing them, and their sleep.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ebbtide_core::{PoolId, PoolKind, PoolSpec, Refusal};
 
 use super::mapping::Page;
 use super::{Engine, Operand, Storage, StreamState};
 use crate::backend::Opaque;
+use crate::locks::{Rank, Ranked, set_aside};
 use crate::{Element, Error, PoolStats, Result, lock};
 
 /// A pool of the heap, closed on drop.
@@ -43,11 +44,11 @@ impl Drop for OpenPool {
 pub(crate) struct NamedPool {
     pub engine: Arc<Engine>,
     /// Replaced when a failure has retired it.
-    open: Mutex<Arc<OpenPool>>,
+    open: Ranked<Arc<OpenPool>>,
     pub spec: PoolSpec,
     reserve: u64,
     /// The offloaded contents. Held while the pool falls asleep or wakes.
-    saved: Mutex<Option<Opaque>>,
+    saved: Ranked<Option<Opaque>>,
 }
 
 impl NamedPool {
@@ -57,10 +58,10 @@ impl NamedPool {
         engine.reserve(open.id, reserve)?;
         Ok(Self {
             engine: engine.clone(),
-            open: Mutex::new(open),
+            open: Ranked::new(Rank::Pool, open),
             spec,
             reserve,
-            saved: Mutex::default(),
+            saved: Ranked::new(Rank::Sleep, None),
         })
     }
 
@@ -80,6 +81,8 @@ impl NamedPool {
             if engine.state().heap.is_retired(open.id) {
                 *open = OpenPool::guaranteed(engine, &self.spec, self.reserve);
             }
+            // This can run the application's out-of-memory hook, which no rank binds.
+            let _aside = set_aside();
             engine.reserve(open.id, self.reserve)?;
         }
         Ok(open.clone())

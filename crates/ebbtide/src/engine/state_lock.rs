@@ -9,8 +9,11 @@ use std::time::Duration;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+use crate::locks::{Holding, Rank};
+
 pub(crate) struct StateGuard<'a, T> {
     guard: SpinMutexGuard<'a, T>,
+    _holding: Holding,
     #[cfg(test)]
     _after_release: super::model_check::Switch,
 }
@@ -48,6 +51,7 @@ impl<T> StateLock<T> {
         #[cfg(test)]
         drop(super::model_check::Switch);
         StateGuard {
+            _holding: Holding::new(Rank::State),
             guard: self.0.try_lock().unwrap_or_else(|| self.wait()),
             #[cfg(test)]
             _after_release: super::model_check::Switch,

@@ -1,7 +1,7 @@
 //! The stream table, which ties the timeline's streams to the backend's.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
@@ -11,6 +11,7 @@ use super::capture::Session;
 use super::{Engine, State};
 use crate::Result;
 use crate::backend::{Backend, RawStream};
+use crate::locks::{Rank, Ranked, Unlocked};
 
 #[derive(Default)]
 pub(super) struct StreamSlot {
@@ -31,9 +32,9 @@ pub(crate) struct StreamState {
     pub serial: u64,
     /// Whether a capture could be under way, ours or the application's.
     pub(super) may_capture: AtomicBool,
-    pub(super) capture: Mutex<Option<Session>>,
+    pub(super) capture: Ranked<Option<Session>>,
     /// Work that the host has waited for in vain on behalf of an allocation here.
-    pub(super) given_up_on: Mutex<Option<Stamp>>,
+    pub(super) given_up_on: Ranked<Option<Stamp>>,
     /// Dropped before `device`: the backend's last drop leaves the thread's context alone.
     pub cuda: Option<Arc<CudaStream>>,
     pub(super) device: Arc<DeviceStream>,
@@ -41,7 +42,7 @@ pub(crate) struct StreamState {
 
 /// The backend's stream, which lasts for as long as any thread might put a fence on it.
 pub(super) struct DeviceStream {
-    backend: Arc<dyn Backend>,
+    backend: Unlocked<dyn Backend>,
     pub raw: RawStream,
     /// The application has the raw handle, so it can begin a capture without telling us.
     watched: AtomicBool,
@@ -127,8 +128,8 @@ impl Engine {
             raw,
             serial: state.heap.timeline.serial(id),
             may_capture: false.into(),
-            capture: Mutex::new(None),
-            given_up_on: Mutex::new(None),
+            capture: Ranked::new(Rank::Session, None),
+            given_up_on: Ranked::new(Rank::Leaf, None),
             device: device.clone(),
             cuda,
         });

@@ -1,7 +1,6 @@
 //! The end of a runtime: once its streams have drained, everything goes back to the driver.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ebbtide_core::Heap;
@@ -10,10 +9,11 @@ use super::mapping::give_back_all;
 use super::reclaim::GRACE;
 use super::{Engine, State};
 use crate::backend::{Backend, RawEvent};
+use crate::locks::Unlocked;
 use crate::{Result, background};
 
 struct Remains {
-    backend: Arc<dyn Backend>,
+    backend: Unlocked<dyn Backend>,
     state: State,
     addresses: Range<u64>,
     /// The last fence of each stream; `None` if one could not be had.
@@ -36,6 +36,7 @@ impl Drop for Engine {
             }),
             deadline: self.settings.deadline,
         };
+        drop(state);
         if remains.drains(GRACE) {
             return remains.release();
         }

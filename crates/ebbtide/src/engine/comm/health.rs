@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -17,12 +17,13 @@ use crate::backend::{Call, Link, Operation};
 use crate::background::Teardown;
 use crate::engine::failures::{Reach, Spread, Standing};
 use crate::engine::{Engine, State};
+use crate::locks::{Guard, Ranked, Unlocked};
 use crate::notices::{Notice, Peers, Tally};
 use crate::{CollectiveError, Error, FailureCause, Result, lock};
 
 pub(crate) struct Watchdog {
     pub engine: Arc<Engine>,
-    pub link: Arc<dyn Link>,
+    pub link: Unlocked<dyn Link>,
     /// `None` if there is no way to reach them but the link.
     pub peers: Option<Peers>,
     pub(super) number: u64,
@@ -31,8 +32,8 @@ pub(crate) struct Watchdog {
     /// It has failed or left, so nothing that a peer says can change a result.
     pub(super) decided: AtomicBool,
     /// Held during each call, since a link takes one at a time.
-    pub(super) turn: Mutex<()>,
-    pub(super) watch: Mutex<Watch>,
+    pub(super) turn: Ranked<()>,
+    pub(super) watch: Ranked<Watch>,
     pub(super) changed: Condvar,
 }
 
@@ -88,7 +89,7 @@ pub(in crate::engine) struct Turn<'a> {
     /// The link has not had such calls before.
     pub is_new: bool,
     ended: bool,
-    _held: MutexGuard<'a, ()>,
+    _held: Guard<'a, ()>,
 }
 
 impl Turn<'_> {
@@ -291,9 +292,7 @@ impl Watchdog {
     pub fn wait_until_closed(&self) -> Result<()> {
         // Calls get the deadline to finish, and the link gets it again to close.
         let timeout = 2 * self.engine.settings.shutdown_deadline + Duration::from_secs(1);
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.watch), timeout, |w| w.closed.is_none());
-        let watch = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let watch = lock(&self.watch).wait_while(&self.changed, timeout, |w| w.closed.is_none());
         let late = Error::Timeout { what: "a communicator's shutdown", after: timeout };
         let closed = watch.closed.clone().unwrap_or(Err(late));
         closed.or_else(|error| self.check_in(&watch, u64::MAX).and(Err(error)))

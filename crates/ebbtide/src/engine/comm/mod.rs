@@ -7,7 +7,7 @@ mod roster;
 mod seen;
 mod watchdog;
 
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar};
 
 pub(crate) use calls::Calls;
 pub(super) use health::Turn;
@@ -17,6 +17,7 @@ pub(super) use roster::Communicators;
 use super::{State, StreamState};
 use crate::Result;
 use crate::backend::Link;
+use crate::locks::{Rank, Ranked, Unlocked};
 use crate::notices::Peers;
 
 /// What communicator handles and graphs share. When the last goes, the link closes.
@@ -37,14 +38,14 @@ impl Member {
         let engine = &stream.engine;
         let watchdog = Arc::new(Watchdog {
             engine: engine.clone(),
-            link,
+            link: Unlocked::new(link),
             peers,
             number: engine.communicators.next_number(),
             rank,
             world,
             decided: false.into(),
-            turn: Mutex::default(),
-            watch: Mutex::default(),
+            turn: Ranked::new(Rank::Turn, ()),
+            watch: Ranked::new(Rank::Watch, Default::default()),
             changed: Condvar::new(),
         });
         {

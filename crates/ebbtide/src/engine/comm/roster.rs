@@ -4,21 +4,27 @@
 //! takes such communicators with it, and no link is aborted until all their peers know.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use super::health::Watchdog;
+use crate::locks::{Rank, Ranked};
 use crate::notices::Peers;
 use crate::{Error, FailureCause, lock};
 
 /// Those of every runtime, each with the process that made it: a forked child inherits the list.
-static EVERY_OPEN: Mutex<Vec<(u32, Weak<Watchdog>)>> = Mutex::new(Vec::new());
+static EVERY_OPEN: Ranked<Vec<(u32, Weak<Watchdog>)>> = Ranked::new(Rank::Leaf, Vec::new());
 
-#[derive(Default)]
 pub(in crate::engine) struct Communicators {
     /// Those that have failed are in the order of their failures. It is locked while one spreads.
-    open: Mutex<Vec<Arc<Watchdog>>>,
+    open: Ranked<Vec<Arc<Watchdog>>>,
     made: AtomicU64,
+}
+
+impl Default for Communicators {
+    fn default() -> Self {
+        Self { open: Ranked::new(Rank::Roster, Vec::new()), made: 0.into() }
+    }
 }
 
 impl Communicators {
@@ -110,7 +116,7 @@ impl Communicators {
 fn say_goodbye_at_exit(watchdog: &Arc<Watchdog>) {
     extern "C" fn at_exit() {
         // In a forked child, a thread that does not exist there may hold the lock.
-        let Ok(open) = EVERY_OPEN.try_lock().map(|open| open.clone()) else { return };
+        let Some(open) = EVERY_OPEN.try_lock().map(|open| open.clone()) else { return };
         let ours = open.iter().filter(|(process, _)| *process == std::process::id());
         for watchdog in ours.filter_map(|(_, watchdog)| watchdog.upgrade()) {
             watchdog.poll_oldest(Duration::ZERO, Duration::ZERO);

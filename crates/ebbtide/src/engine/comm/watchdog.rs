@@ -3,12 +3,13 @@
 //! NCCL has no time-outs, and on most transports no word of a peer's death. So this thread listens
 //! to the peers and watches the oldest unfinished call, and it alone aborts or closes the link.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::health::{Closing, Watch, Watchdog};
 use crate::background::{self, Teardown};
+use crate::locks::Guard;
 use crate::notices::News;
 use crate::{FailureCause, Result, lock};
 
@@ -88,11 +89,11 @@ impl Watchdog {
         self.link.abort();
     }
 
-    fn pause(&self) -> MutexGuard<'_, Watch> {
+    fn pause(&self) -> Guard<'_, Watch> {
         let watch = lock(&self.watch);
         let busy = watch.failure.is_some() || watch.closing.is_some() || !watch.wakers.is_empty();
         let pause = if busy { AWAITED_TICK / 4 } else { TICK };
-        self.changed.wait_timeout(watch, pause).unwrap_or_else(PoisonError::into_inner).0
+        watch.wait(&self.changed, pause)
     }
 
     /// What the peers have said or done that fails the communicator, if anything.

@@ -36,6 +36,28 @@ fn a_broken_or_wrong_library_is_an_error_that_names_it() -> Outcome {
 }
 
 #[test]
+fn a_library_from_a_guessed_folder_is_warned_of_and_one_from_a_named_folder_is_not() -> Outcome {
+    let (guessed, named) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let some_library = mapped("/libc.so")?.pop_first().ok_or("no libc")?;
+    for (prefix, file) in [(&guessed, "libnccl.so.2"), (&named, "libnvidia-ml.so.1")] {
+        fs::create_dir(prefix.path().join("lib"))?;
+        std::os::unix::fs::symlink(&some_library, prefix.path().join("lib").join(file))?;
+    }
+    let bin = guessed.path().join("bin");
+
+    in_processes(1, &[("PATH", bin.as_ref()), ("CUDA_HOME", named.path().as_ref())], |process| {
+        let log = process.folder.join("log");
+        tracing_subscriber::fmt().with_writer(fs::File::create(&log)?).init();
+        let [nccl, _] = [Library::Nccl, Library::Nvml].map(cuda::load);
+        let log = fs::read_to_string(log)?;
+        // A real NCCL, where the machine has one, is found before any guess.
+        assert_eq!(log.contains("lib/libnccl.so.2 from a guessed folder"), nccl.is_err(), "{log}");
+        assert!(!log.contains("libnvidia-ml"), "{log}");
+        Ok(())
+    })
+}
+
+#[test]
 fn an_operator_overrides_the_program_and_is_warned_of_a_misspelt_variable() -> Outcome {
     let variables = [("EBBTIDE_CONF", "limit:64M"), ("EBBTIDE_CONFIG", "limit:1G")];
     in_processes(1, &variables.map(|(k, v)| (k, OsStr::new(v))), |_| {

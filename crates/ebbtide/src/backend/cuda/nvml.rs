@@ -41,7 +41,7 @@ impl Nvml {
         let library = loader::load(Library::Nvml).map_err(|_| "NVML is not installed")?;
         // SAFETY: the signatures in nvml.h.
         let (Some(init), Some(find), Some(list)) = (unsafe {
-            let handle = library.handle;
+            let handle = &library.handle;
             (
                 handle.function::<Init>(c"nvmlInit_v2"),
                 handle.function::<Find>(c"nvmlDeviceGetHandleByPciBusId_v2"),
@@ -92,7 +92,7 @@ fn check(action: &str, status: c_int) -> Result<(), String> {
     }
 }
 
-pub(super) fn version(library: Handle) -> Option<String> {
+pub(super) fn version(library: &Handle) -> Option<String> {
     type Version = unsafe extern "C" fn(*mut c_char, c_uint) -> c_int;
     let mut text: [c_char; 80] = [0; _];
     // SAFETY: the signature in nvml.h. The last byte stays zero, so `text` is a C string.

@@ -6,14 +6,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::backend::PageHandle;
 use crate::{Error, Result};
 
 pub(super) const GRANULARITY: u64 = 2 << 20;
 
-const UNBACKED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const NO_ACCESS: ProtFlags = ProtFlags::empty();
 
 struct Page {
     bytes: u64,
@@ -37,40 +41,35 @@ pub(super) fn os_error(call: &'static str, error: io::Error) -> Error {
     Error::Driver { call, code: error.raw_os_error().unwrap_or(-1), message: error.to_string() }
 }
 
-fn check(call: &'static str, succeeded: bool) -> Result<()> {
-    match succeeded {
-        true => Ok(()),
-        false => Err(os_error(call, io::Error::last_os_error())),
-    }
+fn during(call: &'static str) -> impl FnOnce(Errno) -> Error {
+    move |errno| os_error(call, errno.into())
 }
 
 fn refused(problem: &str, address: u64, bytes: u64) -> Error {
     Error::InvalidArgument(format!("{bytes} bytes at {address:#x}: {problem}"))
 }
 
-pub(super) fn physical_bytes() -> Result<u64> {
-    // SAFETY: `sysconf` only reads system constants.
-    let [pages, size] =
-        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|n| unsafe { libc::sysconf(n) });
-    check("sysconf", pages > 0 && size > 0)?;
-    Ok(pages as u64 * size as u64 / GRANULARITY * GRANULARITY)
+pub(super) fn physical_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit) / GRANULARITY * GRANULARITY
 }
 
 /// # Safety
 /// The range must be ours, and no longer in use.
 unsafe fn give_back(address: u64, bytes: u64) -> Result<()> {
+    if bytes == 0 {
+        return Ok(());
+    }
     // SAFETY: the caller's promise.
-    check("munmap", bytes == 0 || unsafe { libc::munmap(address as _, bytes as usize) } == 0)
+    unsafe { mm::munmap(address as _, bytes as usize) }.map_err(during("munmap"))
 }
 
 impl MemoryFile {
     pub fn new(capacity: u64) -> Result<Self> {
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"ebbtide".as_ptr(), libc::MFD_CLOEXEC) };
-        check("memfd_create", fd >= 0)?;
+        let file =
+            fs::memfd_create(c"ebbtide", MemfdFlags::CLOEXEC).map_err(during("memfd_create"))?;
         Ok(Self {
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            file: unsafe { File::from_raw_fd(fd) },
+            file: file.into(),
             file_bytes: 0,
             free_bytes: capacity,
             pages: HashMap::new(),
@@ -87,10 +86,9 @@ impl MemoryFile {
         let padded = bytes.saturating_add(GRANULARITY);
         // SAFETY: without MAP_FIXED, the kernel picks addresses that nothing uses.
         let start = unsafe {
-            libc::mmap(std::ptr::null_mut(), padded as usize, libc::PROT_NONE, UNBACKED, -1, 0)
+            mm::mmap_anonymous(std::ptr::null_mut(), padded as usize, NO_ACCESS, UNBACKED)
         };
-        check("mmap", start != libc::MAP_FAILED)?;
-        let start = start as u64;
+        let start = start.map_err(during("mmap"))? as u64;
         let address = start.next_multiple_of(GRANULARITY);
         // SAFETY: both ranges are padding of the mapping just made.
         unsafe {
@@ -137,11 +135,8 @@ impl MemoryFile {
             page.holders -= 1;
             return Ok(());
         }
-        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        // SAFETY: the file is open, and nothing maps this part of it.
-        let status =
-            unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset as _, page.bytes as _) };
-        check("fallocate", status == 0)?;
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fs::fallocate(&self.file, mode, offset, page.bytes).map_err(during("fallocate"))?;
         self.free_bytes += page.bytes;
         self.pages.remove(&offset);
         Ok(())
@@ -162,12 +157,10 @@ impl MemoryFile {
         let Some(page) = self.pages.get_mut(&offset).filter(|p| p.bytes == bytes) else {
             return Err(refused("not one whole page", address, bytes));
         };
-        let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, self.file.as_raw_fd());
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: the range lies in a reservation of ours, so no Rust object is replaced.
-        let mapped = unsafe {
-            libc::mmap(address as _, bytes as usize, libc::PROT_NONE, flags, fd, offset as _)
-        };
-        check("mmap", mapped != libc::MAP_FAILED)?;
+        unsafe { mm::mmap(address as _, bytes as usize, NO_ACCESS, flags, &self.file, offset) }
+            .map_err(during("mmap"))?;
         page.holders += 1;
         self.mappings.insert(address, offset);
         Ok(())
@@ -175,10 +168,9 @@ impl MemoryFile {
 
     pub fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
         self.check_reserved(address, bytes)?;
-        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
         // SAFETY: the range lies in a reservation of ours.
-        let status = unsafe { libc::mprotect(address as _, bytes as usize, access) };
-        check("mprotect", status == 0)
+        unsafe { mm::mprotect(address as _, bytes as usize, access) }.map_err(during("mprotect"))
     }
 
     pub fn unmap(&mut self, address: u64, bytes: u64) -> Result<()> {
@@ -187,11 +179,10 @@ impl MemoryFile {
         else {
             return Err(refused("not one whole mapping", address, bytes));
         };
-        let flags = UNBACKED | libc::MAP_FIXED;
+        let flags = UNBACKED | MapFlags::FIXED;
         // SAFETY: the range is a mapping of ours. Mapping over it keeps the addresses reserved.
-        let mapped =
-            unsafe { libc::mmap(address as _, bytes as usize, libc::PROT_NONE, flags, -1, 0) };
-        check("mmap", mapped != libc::MAP_FAILED)?;
+        unsafe { mm::mmap_anonymous(address as _, bytes as usize, NO_ACCESS, flags) }
+            .map_err(during("mmap"))?;
         self.mappings.remove(&address);
         self.let_go(PageHandle(offset))
     }

@@ -79,7 +79,7 @@ fn repeat(pattern: &[u8], into: &mut [u8]) {
 
 impl HostBackend {
     pub fn open() -> Result<Self> {
-        let total_bytes = memory::physical_bytes()?;
+        let total_bytes = memory::physical_bytes();
         Ok(Self {
             device: Device {
                 backend: BackendKind::Host,

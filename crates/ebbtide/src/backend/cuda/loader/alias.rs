@@ -8,9 +8,11 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Handle;
 
@@ -35,13 +37,7 @@ pub(super) fn load(name: &str, target: &Path) -> Result<(), String> {
 }
 
 fn in_memory(contents: &[u8]) -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(c"ebbtide-alias".as_ptr(), libc::MFD_CLOEXEC) };
-    if descriptor < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(descriptor) };
+    let mut file = File::from(memfd_create(c"ebbtide-alias", MemfdFlags::CLOEXEC)?);
     file.write_all(contents)?;
     Ok(file)
 }

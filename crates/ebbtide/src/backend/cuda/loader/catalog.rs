@@ -16,7 +16,7 @@ pub(super) struct Entry {
     pub used_by_cudarc: bool,
     /// The newest of the functions in use: a library that has these has the older ones.
     pub functions: &'static [&'static CStr],
-    pub version: fn(Handle) -> Option<String>,
+    pub version: fn(&Handle) -> Option<String>,
     pub remedy: &'static str,
 }
 
@@ -100,7 +100,7 @@ const CUBLAS_REMEDY: &str = "Install the CUDA toolkit or cuBLAS alone (pip insta
 /// # Safety
 ///
 /// `name` must take a pointer to an `int`, and return zero on success.
-unsafe fn number(handle: Handle, name: &CStr) -> Option<c_int> {
+unsafe fn number(handle: &Handle, name: &CStr) -> Option<c_int> {
     let mut value = 0;
     // SAFETY: the caller's promise.
     let status =
@@ -109,25 +109,25 @@ unsafe fn number(handle: Handle, name: &CStr) -> Option<c_int> {
 }
 
 /// What the driver's `cuInit` returns, if it has one.
-pub(super) fn start_driver(handle: Handle) -> Option<c_int> {
+pub(super) fn start_driver(handle: &Handle) -> Option<c_int> {
     // SAFETY: the signature in cuda.h. The flags must be zero.
     Some(unsafe { handle.function::<unsafe extern "C" fn(c_uint) -> c_int>(c"cuInit")?(0) })
 }
 
-fn driver_version(handle: Handle) -> Option<String> {
+fn driver_version(handle: &Handle) -> Option<String> {
     // SAFETY: the signature in cuda.h.
     let code = unsafe { number(handle, c"cuDriverGetVersion") }?;
     Some(format!("{}.{}", code / 1000, code % 1000 / 10))
 }
 
-fn nccl_version(handle: Handle) -> Option<String> {
+fn nccl_version(handle: &Handle) -> Option<String> {
     // SAFETY: the signature in nccl.h.
     let code = unsafe { number(handle, c"ncclGetVersion") }?;
     let (major, minor, patch) = (code / 10_000, code / 100 % 100, code % 100);
     Some(format!("{major}.{minor}.{patch}"))
 }
 
-fn by_property(handle: Handle, name: &CStr) -> Option<String> {
+fn by_property(handle: &Handle, name: &CStr) -> Option<String> {
     type Property = unsafe extern "C" fn(c_int, *mut c_int) -> c_int;
     let [major, minor, patch] = [0, 1, 2].map(|property| {
         let mut value = 0;
@@ -138,7 +138,7 @@ fn by_property(handle: Handle, name: &CStr) -> Option<String> {
     Some(format!("{}.{}.{}", major?, minor?, patch?))
 }
 
-fn nvrtc_version(handle: Handle) -> Option<String> {
+fn nvrtc_version(handle: &Handle) -> Option<String> {
     type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the signature in nvrtc.h.

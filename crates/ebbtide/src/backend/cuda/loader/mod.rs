@@ -7,54 +7,49 @@ mod alias;
 mod catalog;
 mod search;
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::CUresult;
+use libloading::os::unix;
 
 use self::catalog::Entry;
 use super::public::Library;
 use crate::{Error, Result};
 
 /// An open library. It is never closed, because cudarc keeps pointers to its functions.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Handle(NonNull<c_void>);
-
-// SAFETY: the loader's handles belong to the process, and its functions are thread-safe.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
+pub(super) struct Handle(ManuallyDrop<unix::Library>);
 
 impl Handle {
     fn open(name: impl AsRef<OsStr>, flags: c_int) -> Result<Self, String> {
-        let name = CString::new(name.as_ref().as_bytes()).map_err(|error| error.to_string())?;
-        // SAFETY: `name` is a C string, and NVIDIA's libraries may be initialised on any thread.
-        if let Some(handle) = NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) }) {
-            return Ok(Self(handle));
+        // SAFETY: NVIDIA's libraries may be initialised on any thread, and are never unloaded.
+        match unsafe { unix::Library::open(Some(name.as_ref()), flags) } {
+            Ok(library) => Ok(Self(ManuallyDrop::new(library))),
+            // The source holds the system's own message.
+            Err(error) => Err(error.source().unwrap_or(&error).to_string()),
         }
-        // SAFETY: the message is this thread's own, and is copied before the next loader call.
-        Err(unsafe { text(libc::dlerror()) })
     }
 
     /// # Safety
     ///
     /// `F` must be the function's true pointer type.
-    pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
-        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: the address is not null, and the caller vouches for its type.
-        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
+        // SAFETY: the caller vouches for the type, and a null address becomes `None`.
+        unsafe { self.0.get::<Option<F>>(name) }.ok().and_then(|symbol| *symbol)
     }
 
-    pub fn address(self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the handle is open and `name` is a C string.
-        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    fn address(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: any symbol's address can be held as an untyped pointer.
+        unsafe { self.function(name) }
     }
 
     /// The file that defines `name`, which may be one that this library depends on.
-    fn file_of(self, name: &CStr) -> Option<PathBuf> {
+    fn file_of(&self, name: &CStr) -> Option<PathBuf> {
         let address = self.address(name)?;
         // SAFETY: `Dl_info` is plain data, and on success names a library that stays loaded.
         unsafe {
@@ -116,7 +111,7 @@ pub(super) fn load(library: Library) -> Result<&'static Loaded> {
 pub(super) fn driver_or_device_absent() -> Option<String> {
     const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
     const STUB: c_int = CUresult::CUDA_ERROR_STUB_LIBRARY as c_int;
-    match find(catalog::entry(Library::Driver), None).map(catalog::start_driver) {
+    match find(catalog::entry(Library::Driver), None).map(|driver| catalog::start_driver(&driver)) {
         Err(Unloadable::Absent(message)) => Some(format!("no CUDA driver: {message}")),
         Ok(Some(STUB)) => Some("no CUDA driver: libcuda is the toolkit's stub".into()),
         Ok(Some(NO_DEVICE)) => Some("CUDA sees no GPU".into()),
@@ -172,7 +167,15 @@ fn find(entry: &Entry, preferred: Option<&'static str>) -> Result<Handle, Unload
     let mut problem = None;
     for file in candidates {
         match Handle::open(&file, libc::RTLD_LAZY) {
-            Ok(handle) => return Ok(handle),
+            Ok(handle) => {
+                if search::is_guessed(&file) {
+                    tracing::warn!(
+                        "loaded {} from a guessed folder; set EBBTIDE_LIBRARY_PATH to choose one",
+                        file.display()
+                    );
+                }
+                return Ok(handle);
+            }
             // A message starts with the file at fault, which is the bare name if none was found.
             Err(message)
                 if file.is_relative() && message.starts_with(&format!("{}:", file.display())) =>
@@ -193,21 +196,21 @@ fn files_in(folders: Vec<PathBuf>, names: &[&str]) -> impl Iterator<Item = PathB
 }
 
 fn accept(entry: &Entry, found: Handle) -> Result<Loaded, String> {
-    let found_at = checked_path(entry, found)?;
+    let found_at = checked_path(entry, &found)?;
     if let Some(prefix) = entry.companion {
         load_companion(&found_at, prefix);
     }
     let handle =
         if entry.used_by_cudarc { as_cudarc_sees_it(entry, found, &found_at)? } else { found };
-    let path = checked_path(entry, handle)?;
+    let path = checked_path(entry, &handle)?;
     Ok(Loaded {
-        handle,
-        version: (entry.version)(handle).unwrap_or_else(|| "unknown".to_owned()),
+        version: (entry.version)(&handle).unwrap_or_else(|| "unknown".to_owned()),
         path: path.canonicalize().unwrap_or(path),
+        handle,
     })
 }
 
-fn checked_path(entry: &Entry, handle: Handle) -> Result<PathBuf, String> {
+fn checked_path(entry: &Entry, handle: &Handle) -> Result<PathBuf, String> {
     let path = entry.functions.iter().find_map(|name| handle.file_of(name));
     let missing = entry.functions.iter().find(|f| handle.address(f).is_none());
     match (path, missing) {

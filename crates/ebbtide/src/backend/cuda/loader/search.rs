@@ -17,23 +17,30 @@ pub(super) fn chosen_folders() -> Vec<PathBuf> {
 
 /// Toolkits and pip wheels, those that the environment points to first.
 pub(super) fn usual_folders() -> Vec<PathBuf> {
-    let mut folders = Vec::new();
-    for packages in paths_in("PYTHONPATH") {
-        folders.extend(wheel_folders(&packages));
-    }
-    let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(paths_in);
-    let on_path = paths_in("PATH");
-    let user = paths_in("HOME");
-    let prefixes = (named.into_iter().flatten())
-        .chain(on_path.iter().filter_map(|bin| Some(bin.parent()?.into())))
+    let (on_path, user) = (paths_in("PATH"), paths_in("HOME"));
+    let guesses = (on_path.iter().filter_map(|bin| Some(bin.parent()?.into())))
         .chain(user.iter().map(|home| home.join(".local")))
         .chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
-    for prefix in prefixes {
-        folders.extend(["lib64", "lib"].map(|name| prefix.join(name)));
-        for python in children(&prefix.join("lib"), "python3") {
-            for packages in ["site-packages", "dist-packages"] {
-                folders.extend(wheel_folders(&python.join(packages)));
-            }
+    named_folders().into_iter().chain(guesses.flat_map(folders_under)).collect()
+}
+
+/// Those of a toolkit or a Python environment that a variable names.
+fn named_folders() -> Vec<PathBuf> {
+    let wheels = paths_in("PYTHONPATH").into_iter().flat_map(|packages| wheel_folders(&packages));
+    let prefixes = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(paths_in);
+    wheels.chain(prefixes.into_iter().flatten().flat_map(folders_under)).collect()
+}
+
+/// Whether nothing but a guess led to `file`. A bare name is left to the system's loader.
+pub(super) fn is_guessed(file: &Path) -> bool {
+    file.is_absolute() && !named_folders().iter().any(|named| file.parent() == Some(named))
+}
+
+fn folders_under(prefix: PathBuf) -> Vec<PathBuf> {
+    let mut folders = Vec::from(["lib64", "lib"].map(|name| prefix.join(name)));
+    for python in children(&prefix.join("lib"), "python3") {
+        for packages in ["site-packages", "dist-packages"] {
+            folders.extend(wheel_folders(&python.join(packages)));
         }
     }
     folders

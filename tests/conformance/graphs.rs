@@ -4,10 +4,11 @@ use std::any::Any;
 use std::sync::Arc;
 
 use ebbtide::Reduce::Sum;
-use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use ebbtide::{Buffer, Communicator, Result, Stream};
+use ebbtide::{Buffer, Communicator, Error, PoolOptions, Result, Sleep, Stream};
 
-use crate::harness::{Bench, assert_at_most, empty, eventually, out_of_memory};
+use crate::harness::{
+    Bench, assert_at_most, empty, empty_after_foreign_graphs, eventually, out_of_memory,
+};
 
 suite!(Plan::ranks(2), [sim, host, cuda]:
     graphs_of_every_batch_share_one_pool_and_give_the_same_bits,
@@ -24,6 +25,8 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
 );
 // A capture in global mode forbids calls to every thread, and so to other ranks in its process.
 suite!(Plan::ranks(2).in_own_processes(), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
+// Only the runtime can capture on the host.
+suite!(Plan::ranks(1), [sim, cuda]: a_pool_does_not_sleep_under_the_launch_of_a_foreign_graph);
 
 const LAYERS: u32 = 4;
 
@@ -199,30 +202,12 @@ fn a_buffer_from_a_capture_follows_earlier_launches_of_its_pool(t: &Bench) -> Re
     t.expect(&a, &output, 2)
 }
 
-/// Captures with the backend's own calls, and returns what launches the graph.
-fn foreign_capture(
-    t: &Bench,
-    a: &Stream,
-    record: impl FnOnce() -> Result<()>,
-) -> Result<Box<dyn Fn()>> {
-    if let Some(sim) = &t.sim {
-        let ((graph, recorded), a) = (sim.foreign_capture(a, record)?, a.clone());
-        return recorded.map(|()| Box::new(move || graph.launch(&a).unwrap()) as _);
-    }
-    let stream = a.cuda_stream()?;
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-    record()?;
-    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    let graph = stream.end_capture(flags).unwrap().expect("a graph");
-    Ok(Box::new(move || graph.launch().unwrap()))
-}
-
 fn allocating_and_reducing_in_a_foreign_capture_is_safe(t: &Bench) -> Result<()> {
     let ((runtime, a), words) = (t.open()?, t.words(64));
     let (b, comm) = (runtime.stream()?, t.join_warm(&a, words)?);
     let (mut input, mut output) = (a.alloc(words)?, a.alloc(words)?);
     b.fill(&mut input, 1)?;
-    let launch = foreign_capture(t, &a, || forward(&comm, &a, &input, &mut output, words))?;
+    let launch = t.foreign_capture(&a, || forward(&comm, &a, &input, &mut output, words))?;
     drop(input);
     for _ in 0..3 {
         runtime.trim()?;
@@ -234,5 +219,25 @@ fn allocating_and_reducing_in_a_foreign_capture_is_safe(t: &Bench) -> Result<()>
         t.expect(&b, &bystander, 99)?;
     }
     drop((launch, output));
-    empty(&runtime)
+    empty_after_foreign_graphs(&runtime)
+}
+
+/// The runtime sees no launch, and the graph's stream has no tracked use of the buffer.
+fn a_pool_does_not_sleep_under_the_launch_of_a_foreign_graph(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open_with("deadline", "1s")?;
+    let (loader, pool) = (runtime.stream()?, runtime.pool(PoolOptions::new("kv"))?);
+    let mut cache = pool.alloc(&loader, 1024)?;
+    let launch = t.foreign_capture(&a, || a.fill(&mut cache, 1))?;
+    launch();
+    runtime.synchronize()?;
+
+    let gate = a.hold()?;
+    launch();
+    let slept = pool.sleep(Sleep::Offload);
+    assert!(matches!(slept, Err(Error::Timeout { .. } | Error::Unavailable(_))), "{slept:?}");
+    assert!(!pool.stats().asleep);
+    drop(gate);
+    t.expect(&a, &cache, 1)?;
+    drop((launch, cache, pool));
+    empty_after_foreign_graphs(&runtime)
 }

@@ -7,7 +7,7 @@ use ebbtide::{
     CommId, Communicator, PoolOptions, Reduce, Registration, Result, Runtime, Sleep, Stream,
 };
 
-use crate::harness::{MIB, alone, check_sim, empty, eventually};
+use crate::harness::{MIB, alone, check_sim, empty_after_foreign_graphs, eventually};
 
 const WORDS_IN_A_MIB: usize = MIB as usize / 4;
 
@@ -73,7 +73,7 @@ fn fail_once(schedule: Schedule, nth: u64) -> Result<Option<CallKind>> {
             println!("{schedule:?}: call {nth} was {call:?}, and gave {outcome:?}");
             eventually("no buffer is left", || Ok(runtime.stats().live_bytes == 0))?;
             tour(&sim, &runtime).expect("a second tour");
-            empty(&runtime).expect("a trim");
+            empty_after_foreign_graphs(&runtime).expect("a trim");
             assert_eq!(sim.physical_bytes(), 0);
         }
         outcome

@@ -6,11 +6,14 @@
 #[macro_use]
 mod harness;
 
+mod bare_addresses;
 mod collectives;
+mod dropped_pools;
 mod failures;
 mod graphs;
 mod history;
 mod injection;
+mod late_senders;
 mod lifetimes;
 mod memory;
 mod misuse;

@@ -191,7 +191,7 @@ fn a_model_unloads_from_any_thread_beside_another(t: &Bench) -> Result<()> {
         let unload = || {
             drop(model);
             runtime.synchronize()?;
-            eventually("the model has gone", || Ok(runtime.trim()?.unfinished_bytes == 0))
+            runtime.trim().map(|trimmed| assert_eq!(trimmed.unfinished_bytes, 0))
         };
         std::thread::scope(|scope| scope.spawn(unload).join().unwrap())?;
         let fall = loaded.saturating_sub(t.device_use(&runtime)?);

@@ -1,17 +1,19 @@
 //! Programs that compile but would race or hang get an error, or run safely.
 
+use std::sync::{Mutex, mpsc};
+
 use ebbtide::Reduce::Sum;
 use ebbtide::{Error, PoolOptions, Result};
 
-use crate::harness::{Bench, MIB};
+use crate::harness::{Bench, MIB, PATIENCE};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     a_graph_is_refused_once_its_communicator_has_shut_down,
     a_launch_is_refused_while_an_access_to_its_buffer_is_held,
     a_capture_excludes_other_threads_and_earlier_accesses,
+    an_allocation_queues_no_wait_into_a_capture_that_begins_meanwhile,
     groups_cannot_be_swapped,
     a_group_collected_in_a_capture_is_tracked_where_it_runs,
-    a_recorded_stream_lasts_until_its_buffer_is_dropped,
     a_registered_block_waits_only_for_its_own_addresses,
     no_wait_is_inserted_behind_a_graph_that_receives,
 );
@@ -50,6 +52,39 @@ fn a_capture_excludes_other_threads_and_earlier_accesses(t: &Bench) -> Result<()
     t.expect(&a, &y, 2)
 }
 
+fn an_allocation_queues_no_wait_into_a_capture_that_begins_meanwhile(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open_with("limit", t.mib(512))?;
+    let (b, mut y) = (runtime.stream()?, a.alloc::<u32>(64)?);
+    let (mut busy, gate) = (b.alloc::<u32>(t.words(320))?, b.hold()?);
+    b.fill(&mut busy, 1)?;
+
+    // The callback stops the allocation half way, and then leaves it a block that needs a wait.
+    let ((stopped, has_stopped), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+    let cache = Mutex::new(Some((busy, resumed)));
+    runtime.on_pressure(move |_| {
+        let Some((_evicted, resumed)) = cache.lock().unwrap().take() else { return false };
+        stopped.send(()).unwrap();
+        resumed.recv_timeout(PATIENCE).is_ok()
+    });
+    let (graph, allocated) = std::thread::scope(|scope| {
+        let allocating = scope.spawn(|| a.alloc::<u32>(t.words(320)));
+        has_stopped.recv_timeout(PATIENCE).unwrap();
+        a.capture(&runtime.graph_pool(), || {
+            resume.send(()).unwrap();
+            let allocated = allocating.join().unwrap();
+            a.fill(&mut y, 2).map(|()| allocated)
+        })
+    })?;
+    assert!(t.sim.iter().all(|sim| sim.violations().is_empty()));
+    assert!(matches!(allocated, Err(Error::Capture(_) | Error::OutOfMemory(_))), "{allocated:?}");
+
+    graph.launch(&a)?;
+    t.expect(&a, &y, 2)?;
+    a.synchronize()?;
+    drop(gate);
+    Ok(())
+}
+
 fn groups_cannot_be_swapped(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;
     let (first, second) = (t.join(&runtime)?, t.join(&runtime)?);
@@ -78,17 +113,6 @@ fn a_group_collected_in_a_capture_is_tracked_where_it_runs(t: &Bench) -> Result<
     assert!(!b.fence()?.is_finished()?);
     drop(gate);
     b.synchronize()
-}
-
-fn a_recorded_stream_lasts_until_its_buffer_is_dropped(t: &Bench) -> Result<()> {
-    let (runtime, a) = t.open()?;
-    let streams = || runtime.synchronize().map(|()| runtime.snapshot().streams.len());
-    let y = a.alloc::<u32>(64)?;
-    y.record_stream(&runtime.stream()?)?;
-    assert_eq!(streams()?, 2);
-    drop(y);
-    assert_eq!(streams()?, 1);
-    Ok(())
 }
 
 fn a_registered_block_waits_only_for_its_own_addresses(t: &Bench) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use ebbtide::{PoolOptions, Reduce, Registration, Result, Sleep};
 
-use crate::harness::{Bench, MIB, assert_at_most, empty, eventually, out_of_memory};
+use crate::harness::{Bench, MIB, assert_at_most, empty, out_of_memory};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     a_cap_binds_its_own_pool_only,
@@ -130,7 +130,7 @@ fn a_wake_that_does_not_fit_changes_nothing(t: &Bench) -> Result<()> {
 
     drop(trainer);
     runtime.synchronize()?;
-    eventually("the trainer's pages have gone", || Ok(pool.wake().is_ok()))?;
+    pool.wake()?;
     t.expect(&a, &w, 5)
 }
 

@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
 use ebbtide::cuda::{self, Library, LibraryInfo};
+use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ebbtide::sim::Sim;
 use ebbtide::{
     BackendKind, Builder, CollectiveError, CommId, Communicator, Error, OutOfMemory, Readable,
@@ -182,6 +183,24 @@ impl Bench {
         Ok(())
     }
 
+    /// Captures with the backend's own calls, and returns what launches the graph.
+    pub fn foreign_capture(
+        &self,
+        a: &Stream,
+        record: impl FnOnce() -> Result<()>,
+    ) -> Result<Box<dyn Fn()>> {
+        if let Some(sim) = &self.sim {
+            let ((graph, recorded), a) = (sim.foreign_capture(a, record)?, a.clone());
+            return recorded.map(|()| Box::new(move || graph.launch(&a).unwrap()) as _);
+        }
+        let stream = a.cuda_stream()?;
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        record()?;
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags).unwrap().expect("a graph");
+        Ok(Box::new(move || graph.launch().unwrap()))
+    }
+
     /// What the device, not the allocator, says that this process holds.
     pub fn device_use(&self, runtime: &Runtime) -> Result<u64> {
         let account = runtime.account()?;
@@ -228,15 +247,22 @@ pub fn open(builder: Builder) -> Result<(Runtime, Stream)> {
 #[track_caller]
 pub fn empty(runtime: &Runtime) -> Result<()> {
     runtime.synchronize()?;
-    // A trim gives its own fences only a moment, which a busy machine can miss.
-    eventually("all memory is returned", || {
-        runtime.trim()?;
-        let stats = runtime.stats();
-        Ok(stats.reserved_bytes + stats.mapped_address_bytes == 0)
-    })?;
+    let (trimmed, stats) = (runtime.trim()?, runtime.stats());
+    assert_eq!([stats.reserved_bytes, stats.mapped_address_bytes], [0, 0], "a trim {trimmed}");
     runtime.check_invariants().unwrap();
     runtime.reset_peaks();
     Ok(())
+}
+
+/// As [`empty`], where the application has destroyed a graph of its own. The driver says so in its
+/// own time, and the graph's memory stays until then.
+#[track_caller]
+pub fn empty_after_foreign_graphs(runtime: &Runtime) -> Result<()> {
+    runtime.synchronize()?;
+    eventually("the graphs let go", || {
+        runtime.trim().map(|_| runtime.stats().reserved_bytes == 0)
+    })?;
+    empty(runtime)
 }
 
 #[track_caller]

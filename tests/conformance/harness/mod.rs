@@ -260,7 +260,9 @@ pub fn empty(runtime: &Runtime) -> Result<()> {
 pub fn empty_after_foreign_graphs(runtime: &Runtime) -> Result<()> {
     runtime.synchronize()?;
     eventually("the graphs let go", || {
-        runtime.trim().map(|_| runtime.stats().reserved_bytes == 0)
+        let stats = runtime.trim().map(|_| runtime.stats())?;
+        // A sleeping pool's blocks are not reserved.
+        Ok(stats.reserved_bytes == 0 && stats.allocations == stats.frees)
     })?;
     empty(runtime)
 }

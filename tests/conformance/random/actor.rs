@@ -1,69 +1,62 @@
 //! One thread of a random program: what it owns, and what must hold after each of its steps.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::any::Any;
+use std::sync::{Arc, Mutex};
 
-use ebbtide::sim::{ForeignGraph, Sim};
+use ebbtide::sim::ForeignGraph;
 use ebbtide::{
-    Buffer, Communicator, Error, Fence, Gate, Graph, GraphPool, InFlight, Pool, Runtime, Stream,
+    Buffer, Communicator, Fence, Gate, Graph, GraphPool, InFlight, Pool, Runtime, Stream,
 };
 use fastrand::Rng;
 
 use super::steps::STEPS;
-
-/// What a program's threads share.
-pub struct World {
-    pub sim: Sim,
-    limit: u64,
-    /// Few programs may hold streams, since waiting behind a gate takes real time.
-    pub uses_gates: bool,
-    pub uses_failures: bool,
-    pub uses_threads: bool,
-    /// A failure has been injected or a communicator aborted.
-    pub sabotaged: AtomicBool,
-    story: Mutex<Vec<(&'static str, Option<Error>)>>,
-}
-
-impl World {
-    pub fn new(sim: Sim, limit: u64, seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed.rotate_left(32) ^ 1);
-        Self {
-            sim,
-            limit,
-            uses_gates: rng.u8(..4) == 0,
-            uses_failures: rng.u8(..3) == 0,
-            uses_threads: rng.u8(..5) == 0,
-            sabotaged: false.into(),
-            story: Mutex::default(),
-        }
-    }
-
-    pub fn story(&self) -> String {
-        let line = |(name, error): &(_, Option<Error>)| match error {
-            Some(error) => format!("  {name}: {}\n", error.to_string().lines().next().unwrap()),
-            None => format!("  {name}\n"),
-        };
-        self.story.lock().unwrap().iter().map(line).collect()
-    }
-
-    fn can_explain(&self, error: &Error) -> bool {
-        let sabotaged = self.sabotaged.load(Relaxed);
-        match error {
-            Error::OutOfMemory(_) | Error::Unavailable(_) | Error::Capture(_) => true,
-            Error::Timeout { .. } => self.uses_gates,
-            Error::Collective(_) => sabotaged,
-            Error::Driver { message, .. } => sabotaged && message == "injected failure",
-            _ => false,
-        }
-    }
-}
+use super::world::World;
 
 pub struct Block {
     pub buffer: Buffer<u32>,
     /// The name of its pool, if that can be reset.
     pub pool: Option<String>,
     pub revoked: bool,
+    /// Its last element is the output of a call that cannot have succeeded.
+    pub spoilt: bool,
+    /// A graph from another capture uses it.
+    pub captured: bool,
+    /// A launch may replace its contents at any time, so `spoilt` says nothing.
+    pub rewritten: bool,
+    /// A guard of it was forgotten. A launch would wait a second for that guard to end.
+    pub guarded: bool,
 }
+
+#[derive(Clone)]
+pub struct Comm {
+    pub handle: Communicator,
+    /// [`World::peer_aborts`], read after the join.
+    pub joined_after: u64,
+}
+
+impl Comm {
+    /// Whether its peer has aborted, so that no call made from now on can succeed.
+    pub fn is_doomed(&self, world: &World) -> bool {
+        self.joined_after < *world.peer_aborts.lock().unwrap()
+    }
+}
+
+pub struct Launchable {
+    pub graph: Graph,
+    /// The addresses of the program's buffers that its collectives write.
+    pub results: Vec<(u64, Comm)>,
+}
+
+/// The application orders its launches, so it keeps to one stream and to buffers of its own.
+pub struct Foreign {
+    pub graph: ForeignGraph,
+    pub stream: Stream,
+    /// A pool that it uses, and must not be launched without.
+    pub pool: Option<Pool>,
+}
+
+/// What the eviction callback may drop, last first.
+pub type Cache = Arc<Mutex<Vec<Box<dyn Any + Send>>>>;
 
 pub struct Actor<'a> {
     pub world: &'a World,
@@ -73,14 +66,18 @@ pub struct Actor<'a> {
     pub forked: bool,
     pub gates: Vec<Gate>,
     pub streams: Vec<Stream>,
+    /// Each with the stream that it was made from.
+    pub untracked: Vec<(Stream, Stream)>,
     pub blocks: Vec<Block>,
     pub fences: Vec<Fence>,
     pub pools: Vec<Pool>,
     pub graph_pools: Vec<GraphPool>,
-    pub graphs: Vec<Graph>,
-    pub foreign_graphs: Vec<(ForeignGraph, Stream)>,
-    pub in_flight: Vec<InFlight<Buffer<u32>>>,
-    pub comm: Option<Communicator>,
+    pub graphs: Vec<Launchable>,
+    pub foreign_graphs: Vec<Foreign>,
+    /// Each with whether it is doomed.
+    pub in_flight: Vec<(InFlight<Buffer<u32>>, bool)>,
+    pub comms: [Option<Comm>; 2],
+    pub cache: Cache,
 }
 
 /// Removes a random item.
@@ -95,7 +92,13 @@ pub fn any<'a, T>(rng: &mut Rng, items: &'a mut [T]) -> Option<&'a mut T> {
 impl<'a> Actor<'a> {
     pub fn new(world: &'a World, runtime: &Runtime) -> Self {
         let streams = (0..2).map(|_| runtime.stream().unwrap()).collect();
-        Self::on(world, runtime, streams)
+        let actor = Self::on(world, runtime, streams);
+        let cache = Arc::downgrade(&actor.cache);
+        runtime.on_pressure(move |_| {
+            let evicted = cache.upgrade().and_then(|cache| cache.lock().unwrap().pop());
+            evicted.is_some()
+        });
+        actor
     }
 
     fn on(world: &'a World, runtime: &Runtime, streams: Vec<Stream>) -> Self {
@@ -106,6 +109,7 @@ impl<'a> Actor<'a> {
             forked: false,
             gates: Vec::new(),
             streams,
+            untracked: Vec::new(),
             blocks: Vec::new(),
             fences: Vec::new(),
             pools: Vec::new(),
@@ -113,7 +117,8 @@ impl<'a> Actor<'a> {
             graphs: Vec::new(),
             foreign_graphs: Vec::new(),
             in_flight: Vec::new(),
-            comm: None,
+            comms: [None, None],
+            cache: Cache::default(),
         }
     }
 
@@ -124,35 +129,47 @@ impl<'a> Actor<'a> {
             .iter()
             .find(|step| ticket.checked_sub(step.0).map(|left| ticket = left).is_none());
         let &(_, name, step) = drawn.unwrap();
-        let error = step(self).err();
-        self.world.story.lock().unwrap().push((name, error.clone()));
-        if let Some(error) = error {
-            assert!(self.world.can_explain(&error), "{name}: {error:?}");
-        }
+        let (world, place) = (self.world, self.world.begin(name));
+        step(self).unwrap_or_else(|error| world.fail(place, error));
         self.runtime.check_invariants().unwrap();
-        assert_eq!(self.world.sim.violations(), []);
-        let reserved = self.runtime.stats().peak_reserved_bytes;
-        assert!(reserved <= self.world.limit, "over the limit");
+        assert_eq!(world.sim.violations(), []);
+        assert!(self.runtime.stats().peak_reserved_bytes <= world.limit, "reserved over the limit");
+        let held = world.sim.peak_physical_bytes();
+        assert!(held <= world.limit, "the device held {held} under a limit of {}", world.limit);
+    }
+
+    /// Whether nothing can stop a stream, fail a call or take memory behind this thread's back.
+    pub fn is_undisturbed(&self) -> bool {
+        !self.forked && self.gates.is_empty() && !self.world.is_sabotaged()
     }
 
     /// The checker cannot see two live buffers overlap on one stream, so that is checked here.
-    pub fn keep(&mut self, buffer: Buffer<u32>, pool: Option<String>) {
+    pub fn keep(&mut self, buffer: Buffer<u32>, pool: Option<String>) -> &mut Block {
         let end = |buffer: &Buffer<u32>| buffer.address() + 4 * buffer.len() as u64;
         assert!(buffer.address().is_multiple_of(256));
         for Block { buffer: other, .. } in self.blocks.iter().filter(|block| !block.revoked) {
             let apart = end(&buffer) <= other.address() || end(other) <= buffer.address();
             assert!(apart, "{buffer:?} overlaps {other:?}");
         }
-        let revoked = false;
-        self.blocks.push(Block { buffer, pool, revoked });
+        self.blocks.push(Block {
+            buffer,
+            pool,
+            revoked: false,
+            spoilt: false,
+            captured: false,
+            rewritten: false,
+            guarded: false,
+        });
+        self.blocks.last_mut().unwrap()
     }
 
-    /// Runs a few steps on two threads that share the streams, pools and communicator.
+    /// Runs a few steps on two threads that share the streams, pools and communicators.
     pub fn fork(&mut self) {
         let mut other = Self::on(self.world, &self.runtime, self.streams.clone());
         other.blocks = self.blocks.split_off(self.blocks.len() / 2);
         other.graphs = self.graphs.split_off(self.graphs.len() / 2);
-        (other.pools, other.comm) = (self.pools.clone(), self.comm.clone());
+        (other.pools, other.comms) = (self.pools.clone(), self.comms.clone());
+        other.cache = self.cache.clone();
         let start = std::sync::Barrier::new(2);
         let run = |actor: &mut Self, mut rng: Rng| {
             actor.forked = true;

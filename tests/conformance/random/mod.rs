@@ -5,17 +5,19 @@
 
 mod actor;
 mod steps;
+mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use actor::{Actor, World};
+use actor::Actor;
 use ebbtide::sim::{Schedule, Sim};
-use ebbtide::{Builder, HistoryOptions, Runtime, Stats};
+use ebbtide::{Builder, Error, HistoryOptions, Runtime, Stats};
 use fastrand::Rng;
+use world::World;
 
-use crate::harness::{MIB, check_sim, empty, from_env};
+use crate::harness::{MIB, check_sim, empty, empty_after_foreign_graphs, from_env};
 
 fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -24,8 +26,9 @@ fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 fn device_and_settings(seed: u64) -> (World, Builder) {
     let rng = &mut Rng::with_seed(!seed);
     let (ahead, seeded) = (Schedule::HostAhead, Schedule::Seeded(seed));
+    let capacity = one_of(rng, &[48, 128, 256, 4096]) * MIB;
     let sim = Sim::builder()
-        .capacity(one_of(rng, &[48, 128, 256, 4096]) * MIB)
+        .capacity(capacity)
         .schedule(one_of(rng, &[ahead, ahead, seeded, seeded, Schedule::Eager]))
         .build();
     let limit = one_of(rng, &[40, 100, 8192, 8192]) * MIB;
@@ -43,26 +46,46 @@ fn device_and_settings(seed: u64) -> (World, Builder) {
     if rng.u8(..8) == 0 {
         builder = builder.history(HistoryOptions::new(50));
     }
-    (World::new(sim, limit, seed), builder)
+    (World::new(sim, limit, capacity, seed), builder)
 }
 
-/// Returns the runtime's last counters, or what the program did and how it failed.
-fn run(seed: u64, steps: &[u64]) -> Result<Stats, String> {
+/// Drops all that the program has, and checks that its memory then returns.
+fn finish(mut actor: Actor) {
+    let (world, runtime) = (actor.world, actor.runtime.clone());
+    let place = world.begin("the end");
+    world.sim.fail_call(None);
+    // A failed result stays an error when its communicator has gone, on a stream that is new.
+    let blocks = std::mem::take(&mut actor.blocks);
+    drop(actor);
+    for block in blocks.into_iter().filter(|block| block.spoilt) {
+        let refused = steps::refuse_read(world, &block, &runtime.stream().unwrap());
+        refused.unwrap_or_else(|error| world.fail(place, error));
+    }
+    // Each communicator that failed may report that to one more wait.
+    let mut reports = if world.is_sabotaged() { world.joins.load(Relaxed) } else { 0 };
+    let empty =
+        if world.has_foreign_graphs.load(Relaxed) { empty_after_foreign_graphs } else { empty };
+    while let Err(error) = empty(&runtime) {
+        assert!(matches!(error, Error::Collective(_)) && reports > 0, "unexpected {error:?}");
+        reports -= 1;
+    }
+}
+
+/// Returns the runtime's last counters and how many reads were refused, or what the program did and
+/// how it failed.
+fn run(seed: u64, steps: &[u64]) -> Result<(Stats, u64), String> {
     let (world, builder) = device_and_settings(seed);
     let program = || {
         let runtime = builder.open().unwrap();
         let mut actor = Actor::new(&world, &runtime);
         steps.iter().for_each(|&step| actor.step(step));
-        world.sim.fail_call(None);
-        drop(actor);
-        // A failed communicator reports to one more wait; see `Communicator::abort`.
-        crate::harness::eventually("the streams drain", || Ok(empty(&runtime).is_ok())).unwrap();
+        finish(actor);
         assert_eq!(world.sim.physical_bytes(), 0);
         let stats = runtime.stats();
         assert_eq!(stats.allocations, stats.frees);
         drop(runtime);
         check_sim(&world.sim);
-        stats
+        (stats, world.refused_reads.load(Relaxed))
     };
     catch_unwind(AssertUnwindSafe(program)).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -95,7 +118,7 @@ fn random_programs_break_no_rule_and_leak_nothing() {
     let first: Option<u64> = from_env("CONFORMANCE_SEED");
     let programs = from_env("CONFORMANCE_PROGRAMS").unwrap_or(first.map_or(1000, |_| 1));
     let (started, failure) = (AtomicU64::new(0), Mutex::new(None));
-    let totals = Mutex::new([0; 6]);
+    let totals = Mutex::new([0; 7]);
     let work = || {
         while failure.lock().unwrap().is_none() {
             let number = started.fetch_add(1, Relaxed);
@@ -106,7 +129,7 @@ fn random_programs_break_no_rule_and_leak_nothing() {
             let mut rng = Rng::with_seed(seed);
             let steps: Vec<u64> = (0..rng.usize(10..120)).map(|_| rng.u64(..)).collect();
             match run(seed, &steps) {
-                Ok(s) => {
+                Ok((s, refused_reads)) => {
                     let counts = [
                         steps.len() as u64,
                         s.allocations,
@@ -114,6 +137,7 @@ fn random_programs_break_no_rule_and_leak_nothing() {
                         s.pages_moved,
                         s.inserted_waits,
                         s.out_of_memory,
+                        refused_reads,
                     ];
                     let mut totals = totals.lock().unwrap();
                     totals.iter_mut().zip(counts).for_each(|(total, n)| *total += n);
@@ -136,6 +160,7 @@ fn random_programs_break_no_rule_and_leak_nothing() {
         "pages moved",
         "inserted waits",
         "refusals for lack of memory",
+        "refused reads of failed results",
     ];
     for (name, total) in names.iter().zip(totals) {
         println!("{programs} programs: {total} {name}");

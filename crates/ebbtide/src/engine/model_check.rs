@@ -3,6 +3,14 @@
 //! Threads meet only in the allocator's lock and in the backend, so a test may switch threads just
 //! before the lock is taken and just after it is released. The simulator's race checker and the
 //! heap's own check then judge each schedule.
+//!
+//! The engine's other locks are real mutexes, of which shuttle knows nothing. If one thread is
+//! paused with such a lock and the next wants it, the test hangs. So no scenario has two threads
+//! that call one communicator, launch from one pool, or put one pool to sleep.
+
+mod calls;
+mod graphs;
+mod sleep;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -11,13 +19,16 @@ use std::time::Duration;
 use shuttle::thread;
 
 use crate::sim::{Schedule, Sim};
-use crate::{Buffer, Error, PoolOptions, Runtime, Stream};
+use crate::{Buffer, Builder, Error, PoolOptions, Result, Runtime, Stream};
 
 const PAGE: usize = 2 << 20;
+/// More than most runs have, so that it does little but free a thread that waits for another.
+const SWITCHES_PER_YIELD: u32 = 200;
 
 thread_local! {
     /// Shuttle runs all its threads on the one that started it.
     static CHECKING: Cell<bool> = const { Cell::new(false) };
+    static SWITCHES: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Lets shuttle switch threads when it is dropped.
@@ -28,25 +39,63 @@ impl Drop for Switch {
         if CHECKING.get() && !std::thread::panicking() {
             // The next thread to run shares this one's thread-locals, but not its locks.
             let _ours = crate::locks::set_aside();
-            thread::sleep(Duration::ZERO);
+            SWITCHES.set(SWITCHES.get() + 1);
+            match SWITCHES.get() % SWITCHES_PER_YIELD {
+                0 => thread::yield_now(),
+                _ => thread::sleep(Duration::ZERO),
+            }
         }
     }
 }
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// Runs the tasks that `set_up` makes under random schedules, and under ones with few switches.
+/// Runs `threads`, during which shuttle may switch between those that it spawns.
+fn switching<R>(threads: impl FnOnce() -> R) -> R {
+    SWITCHES.set(0);
+    CHECKING.set(true);
+    let outcome = threads();
+    CHECKING.set(false);
+    outcome
+}
+
+/// Runs two things at once.
+fn both<A: Send, B: Send>(a: impl FnOnce() -> A + Send, b: impl FnOnce() -> B + Send) -> (A, B) {
+    switching(|| {
+        thread::scope(|scope| {
+            let (a, b) = (scope.spawn(a), scope.spawn(b));
+            (a.join().unwrap(), b.join().unwrap())
+        })
+    })
+}
+
+/// Runs the tasks that `set_up` makes, all at once.
 fn check(limit: &'static str, set_up: fn(&Runtime) -> Vec<Task>) {
+    // With no patience for another thread's growth, an unfair schedule cannot spin for ever.
+    let builder = Runtime::builder().limit(limit).set("shutdown_deadline", "1ms");
+    explore_with(builder, move |runtime, _| {
+        let tasks = set_up(runtime);
+        switching(|| {
+            let threads: Vec<_> = tasks.into_iter().map(thread::spawn).collect();
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
+        });
+        Ok(())
+    });
+}
+
+fn explore(scenario: impl Fn(&Runtime, &Sim) -> Result<()> + Copy + Send + Sync + 'static) {
+    explore_with(Runtime::builder(), scenario);
+}
+
+/// Runs a scenario under random schedules, and under ones with few switches.
+fn explore_with(
+    builder: Builder,
+    scenario: impl Fn(&Runtime, &Sim) -> Result<()> + Copy + Send + Sync + 'static,
+) {
     let run = move || {
         let sim = Sim::builder().schedule(Schedule::HostAhead).build();
-        // With no patience for another thread's growth, an unfair schedule cannot spin for ever.
-        let builder = Runtime::builder().sim(sim.clone()).set("shutdown_deadline", "1ms");
-        let runtime = builder.limit(limit).set("pending_budget", "0").open().unwrap();
-        let tasks = set_up(&runtime);
-        CHECKING.set(true);
-        let threads: Vec<_> = tasks.into_iter().map(thread::spawn).collect();
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
-        CHECKING.set(false);
+        let runtime = builder.clone().sim(sim.clone()).set("pending_budget", "0").open().unwrap();
+        scenario(&runtime, &sim).unwrap();
 
         runtime.check_invariants().unwrap();
         runtime.synchronize().unwrap();
@@ -58,7 +107,7 @@ fn check(limit: &'static str, set_up: fn(&Runtime) -> Vec<Task>) {
     let mut config = shuttle::Config::new();
     config.stack_size = 1 << 20;
     let random = shuttle::scheduler::RandomScheduler::new(schedules);
-    shuttle::Runner::new(random, config.clone()).run(run);
+    shuttle::Runner::new(random, config.clone()).run(run.clone());
     shuttle::Runner::new(shuttle::scheduler::PctScheduler::new(4, schedules), config).run(run);
 }
 
@@ -70,6 +119,15 @@ fn written(stream: &Stream, pages: usize) -> Option<Buffer<u8>> {
     };
     stream.fill(&mut buffer, 1).unwrap();
     Some(buffer)
+}
+
+/// What a call gave, or `None` if another thread's capture was in its way.
+#[track_caller]
+fn unless_captured<T>(outcome: Result<T>) -> Option<T> {
+    match outcome {
+        Err(Error::Capture(_)) => None,
+        other => Some(other.unwrap()),
+    }
 }
 
 #[test]
@@ -180,13 +238,11 @@ fn a_wait_never_lands_on_an_event_that_was_recorded_again() {
 
 #[test]
 fn growths_at_once_stay_under_the_limit_together() {
-    check("8MiB", |runtime| {
-        let grow = |stream: Stream| -> Task {
-            Box::new(move || {
-                let _buffer = written(&stream, 3);
-                assert!(stream.runtime().stats().peak_reserved_bytes <= 4 * PAGE as u64);
-            })
-        };
-        vec![grow(runtime.stream().unwrap()), grow(runtime.stream().unwrap())]
+    explore_with(Runtime::builder().limit("8MiB"), |runtime, sim| {
+        let (a, b) = (runtime.stream()?, runtime.stream()?);
+        let (first, second) = both(|| written(&a, 3), || written(&b, 3));
+        assert!(first.is_some() != second.is_some(), "there is room for exactly one");
+        assert!(sim.peak_physical_bytes() <= 4 * PAGE as u64);
+        Ok(())
     });
 }

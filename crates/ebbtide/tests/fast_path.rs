@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use ebbtide::Runtime;
 use ebbtide::sim::Sim;
+use ebbtide::{Buffer, PoolOptions, Runtime, Stream};
 
 thread_local! {
     static HEAP_CALLS: Cell<u64> = const { Cell::new(0) };
@@ -30,17 +30,20 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-#[test]
-fn a_warm_pass_makes_no_backend_call_and_no_heap_call() {
+fn open() -> (Sim, Runtime, Stream) {
     let sim = Sim::default();
     let runtime = Runtime::builder().sim(sim.clone()).open().unwrap();
     let stream = runtime.stream().unwrap();
-    runtime.reserve(1 << 30).unwrap();
+    (sim, runtime, stream)
+}
+
+#[track_caller]
+fn assert_warm_pass_calls_nothing(sim: &Sim, alloc: impl Fn(usize) -> Buffer<u8>) {
     let pass = || {
         let before = HEAP_CALLS.get();
         let mut live = [const { None }; 61];
         for step in 0..5_000_usize {
-            live[step * step % 61] = Some(stream.alloc::<u8>(1 << (step % 23)).unwrap());
+            live[step * step % 61] = Some(alloc(1 << (step % 23)));
         }
         drop(live);
         HEAP_CALLS.get() - before
@@ -50,4 +53,23 @@ fn a_warm_pass_makes_no_backend_call_and_no_heap_call() {
     let calls = sim.calls().total();
     assert_eq!(pass(), 0);
     assert_eq!(sim.calls().total(), calls);
+}
+
+#[test]
+fn a_warm_pass_makes_no_backend_call_and_no_heap_call() {
+    let (sim, runtime, stream) = open();
+    runtime.reserve(1 << 30).unwrap();
+    assert_warm_pass_calls_nothing(&sim, |bytes| stream.alloc(bytes).unwrap());
+}
+
+#[test]
+fn a_warm_pass_in_a_named_pool_makes_no_backend_call_and_no_heap_call() {
+    let named = PoolOptions::new("kv");
+    for options in [named.clone(), named.clone().cap(1 << 30), named.reserve(1 << 30)] {
+        let (sim, runtime, stream) = open();
+        let pool = runtime.pool(options).unwrap();
+        // Otherwise later passes may still be moving pages.
+        drop(pool.alloc::<u8>(&stream, 1 << 30).unwrap());
+        assert_warm_pass_calls_nothing(&sim, |bytes| pool.alloc(&stream, bytes).unwrap());
+    }
 }

@@ -7,11 +7,12 @@ use ebbtide::{Account, AccountBasis, BackendKind, Reduce, Runtime};
 
 use crate::interop::square_gemm;
 use crate::processes::in_processes;
-use crate::{MIB, Outcome, on_gpu};
+use crate::{MIB, Outcome, nvml, on_gpu};
 
-fn assert_adds_up(account: &Account) {
+/// `measured` is NVML's figure for this process at the same moment.
+fn assert_adds_up(account: &Account, measured: u64) {
     let sum: u64 = account.lines.iter().map(|line| line.bytes).sum();
-    assert_eq!(sum, account.process_bytes, "\n{account}");
+    assert_eq!([sum, account.process_bytes], [measured; 2], "\n{account}");
 }
 
 #[test]
@@ -98,16 +99,17 @@ fn under_two_percent_is_unattributed_and_a_neighbour_moves_no_line() -> Outcome 
         assert_eq!(stream.read(&y)?[0], 4.0 * SIDE as f32);
 
         process.meet("ready")?;
-        let before = runtime.account()?;
+        let (before, measured_before) = (runtime.account()?, nvml::own_bytes()?);
         eprintln!("{before}");
         process.meet("measured")?;
         let _taken = (process.rank == 1).then(|| stream.alloc::<u8>(2 << 30)).transpose()?;
         process.meet("taken")?;
-        let after = runtime.account()?;
+        let (after, measured_after) = (runtime.account()?, nvml::own_bytes()?);
         process.meet("measured again")?;
 
         assert_eq!(before.basis, AccountBasis::PerProcess);
-        assert_adds_up(&before);
+        assert_adds_up(&before, measured_before);
+        assert_adds_up(&after, measured_after);
         for name in ["live", "CUDA context", "loaded modules", "cuBLAS", "NCCL", "driver's pool"] {
             assert!(before.bytes(name) > 0, "nothing is charged to {name}");
         }
@@ -135,7 +137,6 @@ fn without_nvml_the_account_says_that_it_is_device_wide() -> Outcome {
         assert!(matches!(account.basis, AccountBasis::DeviceWide(_)), "\n{account}");
         assert_eq!(account.bytes("live"), 64 * MIB);
         assert_eq!(account.bytes("other runtimes"), second.stats().reserved_bytes);
-        assert_adds_up(&account);
         Ok(())
     })
 }

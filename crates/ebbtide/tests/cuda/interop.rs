@@ -1,8 +1,11 @@
 //! Our buffers in cudarc's own calls, and our calls in the application's captures.
 
+use std::sync::Arc;
+
 use ebbtide::cuda::{self, Library};
 use ebbtide::cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use ebbtide::cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
+use ebbtide::cudarc::driver::result;
 use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ebbtide::cudarc::nccl;
 use ebbtide::{Buffer, Reduce};
@@ -84,6 +87,67 @@ fn a_copy_that_cudarc_queued_keeps_a_dropped_buffers_contents() -> Outcome {
         stream.synchronize()?;
         drop(gate);
         assert!(theirs.clone_dtoh(&copy)?.iter().all(|&value| value == 8));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn weights_that_cudarc_read_on_a_stream_for_each_request_keep_none_of_them() -> Outcome {
+    const LEN: usize = 1024;
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let weights = runtime.stream()?.upload(&[7u32; LEN])?;
+        let mut requests = Vec::new();
+        for _ in 0..100 {
+            let theirs = runtime.cuda_context()?.new_stream()?;
+            let attached = runtime.attach(&theirs)?;
+            let mut answer = attached.alloc::<u32>(LEN)?;
+            theirs.memcpy_dtod(&weights, &mut answer)?;
+            assert_eq!(attached.read(&answer)?, [7; LEN]);
+            requests.push(Arc::downgrade(&theirs));
+        }
+        let alive = || requests.iter().filter(|stream| stream.strong_count() > 0).count();
+        assert!(alive() <= 8, "{} streams have piled up", alive());
+
+        runtime.synchronize()?;
+        runtime.trim()?;
+        assert_eq!((alive(), runtime.snapshot().streams.len()), (0, 1));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_recorded_stream_is_covered_after_its_handle_has_gone_while_the_application_has_it() -> Outcome
+{
+    const LEN: usize = 1 << 20;
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let (stream, held) = (runtime.stream()?, runtime.stream()?);
+        let theirs = runtime.cuda_context()?.new_stream()?;
+        let (mut source, mut copy) = (stream.alloc::<u32>(LEN)?, stream.alloc::<u32>(LEN)?);
+        stream.fill(&mut source, 7)?;
+        stream.copy(&source, &mut copy)?; // loads the copy's kernel before the hold
+        stream.fill(&mut source, 8)?;
+        source.record_stream(&runtime.attach(&theirs)?)?;
+        // A runtime that had ended the stream with its handle would now see its last fence pass.
+        runtime.synchronize()?;
+        runtime.trim()?;
+
+        let (from, gate) = (source.address(), held.hold()?);
+        theirs.join(held.cuda_stream()?)?;
+        theirs.context().bind_to_thread()?;
+        // SAFETY: `source` is recorded on that stream, and `copy` is unused until it finishes.
+        unsafe { result::memcpy_dtod_async(copy.address(), from, 4 * LEN, theirs.cu_stream()) }?;
+        drop(source);
+        let mut next = stream.alloc::<u32>(LEN)?;
+        assert_ne!(next.address(), from);
+        stream.fill(&mut next, 9)?;
+        stream.synchronize()?;
+        drop(gate);
+        theirs.synchronize()?;
+        assert!(stream.read(&copy)?.iter().all(|&value| value == 8));
         Ok(())
     })
 }

@@ -7,6 +7,7 @@ mod driver;
 mod interop;
 mod loading;
 mod nccl;
+mod nvml;
 mod pages;
 mod processes;
 mod stand_ins;

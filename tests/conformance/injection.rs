@@ -132,3 +132,23 @@ fn memory_can_be_freed_after_a_raw_call_that_failed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_page_that_the_driver_would_not_take_back_still_counts_against_the_limit() -> Result<()> {
+    for nth in 1..50 {
+        let sim = Sim::default();
+        let runtime = Runtime::builder().sim(sim.clone()).limit("16MiB").open()?;
+        let a = runtime.stream()?;
+        drop(a.alloc::<u32>(16 * WORDS_IN_A_MIB)?);
+        runtime.synchronize()?;
+        sim.fail_call(Some(nth));
+        let trimmed = runtime.trim();
+        if sim.failed_call() == Some(CallKind::ReleasePage) {
+            assert_refused!(trimmed, Driver, "injected failure");
+            let _all = a.alloc::<u32>(16 * WORDS_IN_A_MIB)?;
+            assert_eq!(sim.peak_physical_bytes(), 16 * MIB);
+            return Ok(());
+        }
+    }
+    panic!("the trim released no page");
+}

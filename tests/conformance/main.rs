@@ -26,5 +26,7 @@ mod registration;
 mod soak;
 mod spoilt;
 mod streams;
+mod tight_fits;
 mod trials;
 mod untracked;
+mod views;

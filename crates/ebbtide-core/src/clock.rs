@@ -1,7 +1,7 @@
 //! Points in a stream's order, and vector clocks over them.
 
 /// A dense index of a stream. It is reused once the host has seen the old stream drain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StreamId(pub(crate) u32);
 
 impl StreamId {
@@ -21,14 +21,14 @@ pub struct Stamp {
     pub epoch: u64,
 }
 
-/// For each stream, the last fence that the clock's owner is ordered after.
+/// The latest work on each of some streams. Its size follows those streams, not all that exist.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Clock(Vec<u64>);
+pub(crate) struct Clock(Vec<Stamp>);
 
 impl Clock {
     #[inline]
     pub fn get(&self, stream: StreamId) -> u64 {
-        self.0.get(stream.index()).copied().unwrap_or(0)
+        self.place(stream).map_or(0, |place| self.0[place].epoch)
     }
 
     #[inline]
@@ -37,30 +37,29 @@ impl Clock {
     }
 
     pub fn advance(&mut self, stamp: Stamp) {
-        self.widen(stamp.stream.index() + 1);
-        let epoch = &mut self.0[stamp.stream.index()];
-        *epoch = stamp.epoch.max(*epoch);
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        self.widen(other.0.len());
-        for (ours, theirs) in self.0.iter_mut().zip(&other.0) {
-            *ours = (*ours).max(*theirs);
+        match self.place(stamp.stream) {
+            Ok(place) => self.0[place].epoch = stamp.epoch.max(self.0[place].epoch),
+            Err(place) => self.0.insert(place, stamp),
         }
     }
 
     /// Keeps its storage, so that pooled fences allocate nothing.
-    pub fn clear(&mut self) {
-        self.0.clear();
+    pub fn retain(&mut self, mut keep: impl FnMut(Stamp) -> bool) {
+        self.0.retain(|&stamp| keep(stamp));
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> + '_ {
-        (0..).map(StreamId).zip(&self.0).map(|(stream, &epoch)| Stamp { stream, epoch })
+        self.0.iter().copied()
     }
 
-    fn widen(&mut self, len: usize) {
-        if self.0.len() < len {
-            self.0.resize(len, 0);
-        }
+    #[inline]
+    fn place(&self, stream: StreamId) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&stream, |stamp| stamp.stream)
+    }
+}
+
+impl Extend<Stamp> for Clock {
+    fn extend<I: IntoIterator<Item = Stamp>>(&mut self, work: I) {
+        work.into_iter().for_each(|stamp| self.advance(stamp));
     }
 }

@@ -1,33 +1,36 @@
 //! Clocks, placement and page policy of the ebbtide GPU memory runtime.
 //!
 //! This crate decides and never calls a device. When a decision needs the device, it hands the
-//! caller an order (record this fence, map these pages) to carry out with no lock held, and is
-//! told the outcome afterwards.
+//! caller a step (record this fence, map these pages) to carry out with no lock held, and is told
+//! the outcome afterwards.
 //!
 //! It is an implementation detail of the `ebbtide` crate: only what that crate re-exports is a
 //! stable interface.
 
 #![forbid(unsafe_code)]
 
-mod bins;
+mod blocks;
 mod clock;
 mod heap;
-mod history;
+mod pages;
+mod pending;
+mod planner;
 mod policy;
-mod snapshot;
-mod space;
-mod stats;
+mod pools;
+mod report;
 mod timeline;
-mod uses;
+mod tracker;
 
+pub use blocks::ListId;
 pub use clock::{Stamp, StreamId};
-pub use heap::{
-    Advice, Attempt, BlockId, Growth, Heap, Lane, Mapping, PageHandle, PoolId, PoolKind, PoolSpec,
-    Refusal, Release, Request,
-};
-pub use history::{Action, CollectiveId, Event, Holder, Origin};
+pub use heap::{Heap, Mapping, Request};
+pub use pages::{PageHandle, PageOp};
+pub use planner::{Attempt, Step};
 pub use policy::{Policy, Rounding};
-pub use snapshot::{Block, BlockState, Segment, Snapshot, StreamInfo};
-pub use stats::{PoolStats, Stats, Trimmed, Usage};
+pub use pools::{PoolId, PoolSpec, Refusal};
+pub use report::{
+    Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, Segment, Snapshot,
+    Stats, StreamInfo, Trimmed, Usage,
+};
 pub use timeline::{Ticket, Timeline};
-pub use uses::{AccessKind, Span};
+pub use tracker::{AccessKind, BlockId, Span, Tracker};

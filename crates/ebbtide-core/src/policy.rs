@@ -1,6 +1,8 @@
-//! The allocator's tunable decisions: how sizes round, and how large new pages are.
+//! The allocator's tunable decisions: how sizes round, which are small, and how large pages are.
 
-use crate::stats::Stats;
+use std::ops::RangeInclusive;
+
+use crate::report::Stats;
 
 /// Every size and address is a multiple of this. cuBLASLt assumes it.
 pub(crate) const ALIGNMENT: u64 = 256;
@@ -40,30 +42,84 @@ pub struct Policy {
     pub pending_budget: u64,
 }
 
-/// Driver time follows the number of pages, and each hole strands about one page. At this size a
-/// gigabyte maps in about 5 ms, and twenty holes cost 1% of a 16 GB model.
-const USUAL_PAGE: u64 = 8 << 20;
+/// Smaller blocks keep to pages of their own, where those that outlive the large ones strand little.
+const SMALL_BELOW: u64 = 4 << 20;
+/// That costs part of a page, which a pool with room for fewer of the smallest cannot spare.
+const FEWEST_PAGES_FOR_TWO_SIZES: u64 = 128;
+
+/// Driver time follows the number of pages, and each hole strands about one page. So pages grow
+/// with their pool, and a hole costs it about 0.3%.
+const PAGES_PER_POOL: u64 = 320;
+const USUAL_PAGES: RangeInclusive<u64> = 8 << 20..=128 << 20;
 /// While buffers are made and hardly any dropped, as when weights load, there are few holes.
-const LOADING_PAGE: u64 = 16 << 20;
+const LOADING_PAGE: u64 = 32 << 20;
 const LOADING_ALLOCATIONS_PER_FREE: u64 = 8;
 /// A small pool gets pages of at most this fraction of it, so that it strands little too.
 const FEWEST_PAGES: u64 = 32;
+/// Small blocks get new pages of at most this fraction of what they have.
+const FEWEST_SMALL_PAGES: u64 = 8;
 
 impl Policy {
-    /// The size of the pages to make for a pool that is growing to `pool_bytes`.
-    pub(crate) fn page_for(&self, pool_bytes: u64, stats: &Stats) -> u64 {
+    /// The size below which a request to a pool with this cap is small.
+    pub(crate) fn small_below(&self, cap: u64) -> u64 {
+        let pages = cap.min(self.limit) / self.granularity;
+        if pages < FEWEST_PAGES_FOR_TWO_SIZES { 0 } else { SMALL_BELOW }
+    }
+
+    /// The size of the pages to make for a pool that is growing to `pool_bytes`, if it is to be no
+    /// more than `most`.
+    pub(crate) fn page_for(&self, pool_bytes: u64, most: u64, stats: &Stats) -> u64 {
         self.page_size.unwrap_or_else(|| {
-            let loading = stats.frees < stats.allocations / LOADING_ALLOCATIONS_PER_FREE;
-            let largest = if loading { LOADING_PAGE } else { USUAL_PAGE };
-            let share = (pool_bytes / FEWEST_PAGES).clamp(1, largest);
-            (1u64 << share.ilog2()).next_multiple_of(self.granularity)
+            let usual = match stats.frees < stats.allocations / LOADING_ALLOCATIONS_PER_FREE {
+                true => LOADING_PAGE.max(pool_bytes / PAGES_PER_POOL),
+                false => *USUAL_PAGES.start().max(&(pool_bytes / PAGES_PER_POOL)),
+            };
+            let bytes = usual.min(*USUAL_PAGES.end()).min(pool_bytes / FEWEST_PAGES).min(most);
+            (bytes / self.granularity).max(1) * self.granularity
         })
+    }
+
+    /// The most that a new page for small blocks may be, when they have `small_bytes` of pages.
+    pub(crate) fn largest_small_page(small_bytes: u64) -> u64 {
+        small_bytes / FEWEST_SMALL_PAGES
+    }
+
+    /// Pages of at most `page` bytes that hold `missing` within `room`. Unless their size is set,
+    /// a growth of a page or more ends in a shorter one.
+    pub(crate) fn cut_into_pages(&self, missing: u64, page: u64, room: u64) -> Option<Vec<u64>> {
+        let room = room - room % self.granularity;
+        let step =
+            if missing >= page && self.page_size.is_none() { self.granularity } else { page };
+        let mut left = missing.checked_next_multiple_of(step).map_or(room, |bytes| bytes.min(room));
+        let sizes = std::iter::from_fn(|| {
+            let bytes = left.min(page);
+            left -= bytes;
+            (bytes > 0).then_some(bytes)
+        });
+        (missing <= room).then(|| sizes.collect())
+    }
+
+    /// What a view must save to be made for a request that sets a record of live bytes. A pool
+    /// that is still rising will use new memory anyway.
+    pub(crate) fn price_of_view(bytes: u64, reserved: u64) -> u64 {
+        (bytes / 4).min(reserved / 100)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_growth_ends_in_a_shorter_page_unless_the_size_is_set() {
+        let policy = Policy { granularity: 2, page_size: None, limit: 100, pending_budget: 0 };
+        assert_eq!(policy.cut_into_pages(19, 8, 100), Some(vec![8, 8, 4]));
+        assert_eq!(policy.cut_into_pages(3, 8, 100), Some(vec![8]));
+        assert_eq!(policy.cut_into_pages(3, 8, 5), Some(vec![4]));
+        assert_eq!(policy.cut_into_pages(5, 8, 5), None);
+        let set = Policy { page_size: Some(8), ..policy };
+        assert_eq!(set.cut_into_pages(19, 8, 100), Some(vec![8; 3]));
+    }
 
     #[test]
     fn divisions_cut_each_power_of_two_evenly() {

@@ -4,7 +4,7 @@
 //! claimed on the safe side of one. A fence takes its number and its clock *before* its event is
 //! recorded, and covers at least that. A clock is merged only *after* the wait has been queued.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::clock::{Clock, Stamp, StreamId};
 
@@ -30,12 +30,13 @@ struct EventSlot {
 struct Line {
     /// The number of the next fence. It keeps counting when the index is reused.
     epoch: u64,
+    /// What it follows. Work that the host has seen may be left out.
     clock: Clock,
     /// Epoch and event slot of the fences that the host has not seen finish, oldest first.
     fences: VecDeque<(u64, usize)>,
-    /// Epochs of the sends and receives that the host has not seen finish.
-    point_to_point: VecDeque<u64>,
     capturing: bool,
+    /// Fences and waits that threads are now giving to the device.
+    calls: usize,
     /// Its fences wait for every stream, even those that the timeline does not know.
     fences_device: bool,
     /// Accesses that have begun and not ended.
@@ -52,7 +53,13 @@ struct Line {
 #[derive(Default)]
 pub struct Timeline {
     lines: Vec<Line>,
-    host: Clock,
+    /// By stream index: the last epoch that the host has seen finish.
+    host: Vec<u64>,
+    /// The streams that have ended and not drained, by serial.
+    ended: BTreeSet<(u64, StreamId)>,
+    vacant: Vec<StreamId>,
+    /// Epochs of the sends and receives that the host has not seen finish.
+    transfers: BTreeMap<StreamId, VecDeque<u64>>,
     slots: Vec<EventSlot>,
     spare: Vec<usize>,
     streams_made: u64,
@@ -62,28 +69,29 @@ pub struct Timeline {
 impl Timeline {
     /// Adds a stream that is ordered after nothing.
     pub fn add_stream(&mut self) -> StreamId {
-        let index = self.lines.iter().position(|line| line.drained).unwrap_or_else(|| {
+        let stream = self.vacant.pop().unwrap_or_else(|| {
             self.lines.push(Line::default());
-            self.lines.len() - 1
+            self.host.push(0);
+            StreamId(self.lines.len() as u32 - 1)
         });
         self.streams_made += 1;
-        self.lines[index] = Line {
-            epoch: self.lines[index].epoch + 1,
-            serial: self.streams_made,
-            ..Line::default()
-        };
-        StreamId(index as u32)
+        let line = &mut self.lines[stream.index()];
+        // A second thread may still be recording the old stream's last fence.
+        let (epoch, calls) = (line.epoch + 1, line.calls);
+        *line = Line { epoch, calls, serial: self.streams_made, ..Line::default() };
+        stream
     }
 
-    /// The stream gets no more work.
-    pub fn end_stream(&mut self, stream: StreamId) {
+    /// The stream gets no more work. Returns all that it was given.
+    pub fn end_stream(&mut self, stream: StreamId) -> Stamp {
         self.lines[stream.index()].ended = true;
+        self.ended.insert((self.serial(stream), stream));
+        self.now(stream)
     }
 
-    /// All the work of each stream that has ended, but whose index is not yet free.
-    pub fn ended(&self) -> impl Iterator<Item = Stamp> + '_ {
-        let ended = self.streams().filter(|stream| self.lines[stream.index()].ended);
-        ended.map(|stream| self.now(stream))
+    /// All the work of each stream that has ended, but whose index is not yet free. Oldest first.
+    pub fn ended(&self) -> impl DoubleEndedIterator<Item = Stamp> + '_ {
+        self.ended.iter().map(|&(_, stream)| self.now(stream))
     }
 
     /// The streams in use.
@@ -130,6 +138,11 @@ impl Timeline {
         &mut self.lines[stream.index()].accesses
     }
 
+    /// Whether a fence or a wait has begun on the stream and not ended. A capture would take it in.
+    pub fn has_open_call(&self, stream: StreamId) -> bool {
+        self.lines[stream.index()].calls > 0
+    }
+
     /// Whether the stream was last known to be capturing.
     pub fn is_capturing(&self, stream: StreamId) -> bool {
         self.lines[stream.index()].capturing
@@ -150,7 +163,7 @@ impl Timeline {
 
     /// The first of the stream's work that the host has not seen finish.
     pub fn first_unseen(&self, stream: StreamId) -> Stamp {
-        Stamp { stream, epoch: self.host.get(stream) + 1 }
+        Stamp { stream, epoch: self.host[stream.index()] + 1 }
     }
 
     /// The first of the stream's work that may follow `work`, which the host has not seen finish.
@@ -160,52 +173,73 @@ impl Timeline {
         }
         let line = &self.lines[stream.index()];
         let before = line.fences.iter().take_while(|fence| !self.slots[fence.1].clock.covers(work));
-        let last_before = before.last().map_or(self.host.get(stream), |fence| fence.0);
+        let last_before = before.last().map_or(self.host[stream.index()], |fence| fence.0);
         line.clock.covers(work).then_some(Stamp { stream, epoch: last_before + 1 })
     }
 
     /// Whether the host has seen the work finish.
     #[inline]
     pub fn seen(&self, stamp: Stamp) -> bool {
-        self.host.covers(stamp)
+        self.host[stamp.stream.index()] >= stamp.epoch
     }
 
-    /// Whether the stream's clock, leaving the host's aside, covers the work.
+    /// For each stream, the last of this work that the host has not seen finish.
+    pub(crate) fn unseen(&self, work: impl IntoIterator<Item = Stamp>) -> Vec<Stamp> {
+        let mut latest = Clock::default();
+        latest.extend(work.into_iter().filter(|&stamp| !self.seen(stamp)));
+        latest.stamps().collect()
+    }
+
+    /// The last epoch of `other` that work queued on `stream` from now on comes after. With no
+    /// stream: the last for which that holds on every stream.
     #[inline]
-    pub fn follows(&self, stream: StreamId, stamp: Stamp) -> bool {
-        stamp.stream == stream || self.lines[stream.index()].clock.covers(stamp)
+    pub(crate) fn passed(&self, stream: Option<StreamId>, other: StreamId) -> u64 {
+        let followed = match stream {
+            Some(stream) if stream == other => u64::MAX,
+            Some(stream) => self.lines[stream.index()].clock.get(other),
+            None => 0,
+        };
+        followed.max(self.host[other.index()])
     }
 
-    /// Whether work queued on `stream` from now on comes after `stamp`. With no stream: whether
-    /// that holds on every stream.
+    /// Whether `stamp` is among the work that [`Timeline::passed`] covers.
     #[inline]
     pub fn ordered(&self, stream: Option<StreamId>, stamp: Stamp) -> bool {
-        stream.is_some_and(|stream| self.follows(stream, stamp)) || self.seen(stamp)
+        self.passed(stream, stamp.stream) >= stamp.epoch
     }
 
-    /// Notes that the stream's latest work is a send or a receive.
-    pub fn note_point_to_point(&mut self, stream: StreamId) {
-        let line = &mut self.lines[stream.index()];
-        line.point_to_point.push_back(line.epoch);
+    /// Notes that the stream's latest work is a send or a receive, or may have to wait for one.
+    pub fn note_transfer(&mut self, stream: StreamId) {
+        let epoch = self.now(stream).epoch;
+        self.transfers.entry(stream).or_default().push_back(epoch);
     }
 
     /// Whether the allocator may make `stream` wait for `stamp` on its own account. It may not if
     /// that adds a wait for a send or receive, whose peer could be waiting for this very stream.
     /// A fence over the whole device may cover any number of those.
-    pub fn may_insert_wait(&self, stream: StreamId, stamp: Stamp) -> bool {
+    pub(crate) fn may_insert_wait(&self, stream: StreamId, stamp: Stamp) -> bool {
         let line = &self.lines[stamp.stream.index()];
-        let (epoch, clock) = match self.first_fence_covering(stamp) {
-            _ if line.fences_device => return false,
-            Some((epoch, slot)) => (epoch, &self.slots[slot].clock),
-            None if line.capturing => return false,
-            None => (line.epoch, &line.clock),
-        };
-        self.streams().all(|other| {
-            let reach = if other == stamp.stream { epoch } else { clock.get(other) };
-            let transfers = &self.lines[other.index()].point_to_point;
-            let reached = transfers.partition_point(|&epoch| epoch <= reach);
-            reached == 0
-                || self.follows(stream, Stamp { stream: other, epoch: transfers[reached - 1] })
+        match self.first_fence_covering(stamp) {
+            _ if line.fences_device => false,
+            Some((_, slot)) => !self.adds_transfer(stream, self.slots[slot].clock.stamps()),
+            None if line.capturing => false,
+            None => {
+                !self.adds_transfer(stream, line.clock.stamps().chain([self.now(stamp.stream)]))
+            }
+        }
+    }
+
+    /// Whether a wait for the ticket would put `stream` behind one more send or receive.
+    pub fn leads_to_transfer(&self, stream: StreamId, ticket: &Ticket) -> bool {
+        self.adds_transfer(stream, self.slots[ticket.slot].clock.stamps())
+    }
+
+    fn adds_transfer(&self, stream: StreamId, mut work: impl Iterator<Item = Stamp>) -> bool {
+        work.any(|reach| {
+            self.transfers.get(&reach.stream).is_some_and(|epochs| {
+                let reached = epochs.partition_point(|&epoch| epoch <= reach.epoch);
+                reached > 0 && epochs[reached - 1] > self.passed(Some(stream), reach.stream)
+            })
         })
     }
 
@@ -220,28 +254,36 @@ impl Timeline {
         self.slots.iter().map(|slot| slot.event)
     }
 
+    /// The events that no fence is using.
+    pub fn spare_events(&self) -> usize {
+        self.spare.len()
+    }
+
     pub(crate) fn fences_made(&self) -> u64 {
         self.fences_made
     }
 
     /// Starts a fence, or returns `None` if the pool has no event. The caller records the event,
-    /// then calls [`Timeline::recorded`].
+    /// then calls [`Timeline::end_fence`].
     pub fn begin_fence(&mut self, stream: StreamId) -> Option<Ticket> {
         let index = self.spare.pop()?;
         let stamp = self.now(stream);
         let (line, slot) = (&mut self.lines[stream.index()], &mut self.slots[index]);
         line.epoch += u64::from(!line.ended);
+        line.calls += 1;
         slot.claims = 1;
-        slot.clock.clear();
-        slot.clock.merge(&line.clock);
-        slot.clock.advance(stamp);
+        line.clock.retain(|work| self.host[work.stream.index()] < work.epoch);
+        slot.clock.retain(|_| false);
+        slot.clock.extend(line.clock.stamps().chain([stamp]));
         Some(Ticket { slot: index, stamp, event: slot.event })
     }
 
-    /// Lists a fence whose event has been recorded.
-    pub fn recorded(&mut self, ticket: &Ticket) {
-        self.fences_made += 1;
-        if self.seen(ticket.stamp) {
+    /// Ends a fence, and lists it if its event was `recorded`.
+    pub fn end_fence(&mut self, ticket: &Ticket, recorded: bool) {
+        let line = &mut self.lines[ticket.stamp.stream.index()];
+        line.calls -= 1;
+        self.fences_made += u64::from(recorded);
+        if !recorded || self.seen(ticket.stamp) {
             return;
         }
         self.slots[ticket.slot].claims += 1;
@@ -269,17 +311,28 @@ impl Timeline {
         self.claim(Stamp { stream, epoch })
     }
 
-    /// `stream` has been given a wait for the ticket's event.
-    pub fn waited(&mut self, stream: StreamId, ticket: Ticket) {
-        self.lines[stream.index()].clock.merge(&self.slots[ticket.slot].clock);
+    /// Starts a wait on `stream`, unless it is capturing. [`Timeline::end_wait`] must follow.
+    pub fn begin_wait(&mut self, stream: StreamId) -> bool {
+        let line = &mut self.lines[stream.index()];
+        line.calls += usize::from(!line.capturing);
+        !line.capturing
+    }
+
+    /// Ends a wait for the ticket's event, which orders `stream` if it was `queued`.
+    pub fn end_wait(&mut self, stream: StreamId, ticket: Ticket, queued: bool) {
+        let Line { clock, calls, .. } = &mut self.lines[stream.index()];
+        *calls -= 1;
+        clock.extend(self.slots[ticket.slot].clock.stamps().filter(|_| queued));
+        clock.retain(|work| self.host[work.stream.index()] < work.epoch);
         self.hand_back(ticket);
     }
 
     /// The host has seen the ticket's event finish.
     pub fn observed(&mut self, ticket: Ticket) {
-        self.host.merge(&self.slots[ticket.slot].clock);
+        let clock = std::mem::take(&mut self.slots[ticket.slot].clock);
+        clock.stamps().for_each(|work| self.see(work));
+        self.slots[ticket.slot].clock = clock;
         self.hand_back(ticket);
-        self.retire_fences();
     }
 
     /// Ends a claim from which nothing was learnt.
@@ -292,16 +345,24 @@ impl Timeline {
         fences.get(fences.partition_point(|&(epoch, _)| epoch < stamp.epoch)).copied()
     }
 
-    fn retire_fences(&mut self) {
-        for (line, seen) in self.lines.iter_mut().zip(self.host.stamps()) {
-            line.drained = seen.epoch >= line.epoch;
-            while let Some(&(_, slot)) = line.fences.front().filter(|fence| fence.0 <= seen.epoch) {
-                line.fences.pop_front();
-                Self::unclaim(&mut self.slots, &mut self.spare, slot);
-            }
-            while line.point_to_point.front().is_some_and(|&epoch| epoch <= seen.epoch) {
-                line.point_to_point.pop_front();
-            }
+    fn see(&mut self, work: Stamp) {
+        if self.seen(work) {
+            return;
+        }
+        let Stamp { stream, epoch } = work;
+        self.host[stream.index()] = epoch;
+        let line = &mut self.lines[stream.index()];
+        while let Some(&(_, slot)) = line.fences.front().filter(|fence| fence.0 <= epoch) {
+            line.fences.pop_front();
+            Self::unclaim(&mut self.slots, &mut self.spare, slot);
+        }
+        if let Some(transfers) = self.transfers.get_mut(&stream) {
+            transfers.drain(..transfers.partition_point(|&transfer| transfer <= epoch));
+        }
+        if epoch >= line.epoch {
+            line.drained = true;
+            self.ended.remove(&(line.serial, stream));
+            self.vacant.push(stream);
         }
     }
 
@@ -314,25 +375,32 @@ impl Timeline {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn with_streams<const N: usize>() -> (Timeline, [StreamId; N]) {
+    pub fn with_streams<const N: usize>() -> (Timeline, [StreamId; N]) {
         let mut timeline = Timeline::default();
-        (0..8).for_each(|event| timeline.add_event(event));
+        (0..64).for_each(|event| timeline.add_event(event));
         let streams = std::array::from_fn(|_| timeline.add_stream());
         (timeline, streams)
     }
 
     fn fence(timeline: &mut Timeline, stream: StreamId) -> Ticket {
         let ticket = timeline.begin_fence(stream).unwrap();
-        timeline.recorded(&ticket);
+        timeline.end_fence(&ticket, true);
         ticket
     }
 
-    fn wait_for(timeline: &mut Timeline, stream: StreamId, other: StreamId) {
+    /// The host waits for all of the stream's work.
+    pub fn finish(timeline: &mut Timeline, stream: StreamId) {
+        let ticket = fence(timeline, stream);
+        timeline.observed(ticket);
+    }
+
+    pub fn wait_for(timeline: &mut Timeline, stream: StreamId, other: StreamId) {
         let ticket = fence(timeline, other);
-        timeline.waited(stream, ticket);
+        assert!(timeline.begin_wait(stream));
+        timeline.end_wait(stream, ticket, true);
     }
 
     #[test]
@@ -352,8 +420,9 @@ mod tests {
         let work = timeline.now(a);
         let ticket = timeline.begin_fence(b).unwrap();
         wait_for(&mut timeline, b, a);
-        timeline.recorded(&ticket);
-        timeline.waited(c, ticket);
+        timeline.end_fence(&ticket, true);
+        assert!(timeline.begin_wait(c));
+        timeline.end_wait(c, ticket, true);
         assert!(!timeline.ordered(Some(c), work));
     }
 
@@ -366,6 +435,17 @@ mod tests {
         assert!(before.epoch < after.epoch && after != timeline.now(b));
         assert_eq!(timeline.first_after(b, work), Some(after));
         assert_eq!(timeline.first_after(c, work), None);
+    }
+
+    #[test]
+    fn a_capture_keeps_waits_out_and_knows_of_those_under_way() {
+        let (mut timeline, [a, b]) = with_streams();
+        let ticket = fence(&mut timeline, b);
+        assert!(timeline.begin_wait(a));
+        timeline.set_capturing(a, true);
+        assert!(timeline.has_open_call(a) && !timeline.begin_wait(a));
+        timeline.end_wait(a, ticket, true);
+        assert!(!timeline.has_open_call(a));
     }
 
     #[test]
@@ -394,7 +474,7 @@ mod tests {
         timeline.observed(last);
         let successor = timeline.add_stream();
         assert_eq!(successor, b);
-        assert!(!timeline.follows(successor, work));
+        assert!(!timeline.lines[successor.index()].clock.covers(work));
         assert!(!timeline.ordered(Some(successor), after));
         assert!(!timeline.ordered(Some(a), timeline.now(successor)));
     }
@@ -402,7 +482,7 @@ mod tests {
     #[test]
     fn no_wait_is_inserted_behind_a_receive_even_indirectly() {
         let (mut timeline, [a, b, comm]) = with_streams();
-        timeline.note_point_to_point(comm);
+        timeline.note_transfer(comm);
         let receive = timeline.now(comm);
         wait_for(&mut timeline, b, comm);
         assert!(!timeline.may_insert_wait(a, receive));

@@ -1,5 +1,6 @@
 //! Working inside an application that uses cudarc.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
@@ -25,7 +26,10 @@ impl Runtime {
     /// Tracks one of the application's own streams, for as long as the result or a buffer from it
     /// lives. Attaching a stream again gives the same [`Stream`].
     pub fn attach(&self, stream: &Arc<CudaStream>) -> Result<Stream> {
-        Ok(self.watched(self.cuda()?.adopt(stream.clone())?))
+        self.engine.recycle_streams()?;
+        // Anyone can make another handle to the default stream.
+        let is_default = stream.cu_stream() as u64 <= 1;
+        Ok(self.watched(self.cuda()?.adopt(stream.clone())?, is_default))
     }
 
     /// As [`Runtime::attach`], for a bare handle.
@@ -37,7 +41,7 @@ impl Runtime {
     /// captured at that moment, it must stay one for as long as the runtime exists.
     pub unsafe fn attach_raw(&self, stream: CUstream) -> Result<Stream> {
         // SAFETY: the caller's promise.
-        Ok(self.watched(unsafe { self.cuda()?.adopt_raw(stream) }?))
+        Ok(self.watched(unsafe { self.cuda()?.adopt_raw(stream) }?, true))
     }
 
     /// Lets kernels on another GPU, by its number, use all of this runtime's memory from now on.
@@ -46,8 +50,9 @@ impl Runtime {
         self.cuda()?.share_pages_with(device)
     }
 
-    fn watched(&self, raw: RawStream) -> Stream {
+    fn watched(&self, raw: RawStream, is_borrowed: bool) -> Stream {
         let inner = self.engine.adopt_stream(raw);
+        inner.is_borrowed.fetch_or(is_borrowed, Relaxed);
         inner.watch_for_captures();
         Stream { inner }
     }

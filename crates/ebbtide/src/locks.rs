@@ -73,12 +73,13 @@ impl Drop for Holding {
 }
 
 /// Until it is dropped, this thread counts as holding none of the locks that it held before.
+#[cfg(test)]
 pub(crate) struct SetAside {
     #[cfg(debug_assertions)]
     held: u16,
 }
 
-#[inline]
+#[cfg(test)]
 pub(crate) fn set_aside() -> SetAside {
     SetAside {
         #[cfg(debug_assertions)]
@@ -86,7 +87,7 @@ pub(crate) fn set_aside() -> SetAside {
     }
 }
 
-#[cfg(debug_assertions)]
+#[cfg(all(test, debug_assertions))]
 impl Drop for SetAside {
     fn drop(&mut self) {
         HELD.set(self.held);

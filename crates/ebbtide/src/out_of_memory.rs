@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Stats, Usage};
+use crate::{Stats, Trimmed, Usage};
 
 /// A request that did not fit, and where the memory is instead.
 #[derive(Clone, Debug)]
@@ -24,6 +24,24 @@ pub struct OutOfMemory {
     pub outside_bytes: u64,
     /// The tags and call sites that hold the most, largest first.
     pub largest: Vec<Usage>,
+    /// What holds the bytes that are not live.
+    pub(crate) kept: Trimmed,
+}
+
+impl OutOfMemory {
+    fn explain_free_bytes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reasons = [
+            (
+                self.kept.fragmented_bytes,
+                "share pages with buffers in use; a smaller `page_size` strands less",
+            ),
+            (self.kept.unfinished_bytes, "wait for work that has not finished"),
+            (self.kept.pinned_bytes, "belong to graph or registered pools"),
+            (self.kept.reservation_bytes, "are kept for pools' reservations"),
+        ];
+        let mut reasons = reasons.iter().filter(|(bytes, _)| *bytes > 0);
+        reasons.try_for_each(|&(bytes, why)| write!(f, "\n  {} of those {why}", Size(bytes)))
+    }
 }
 
 impl fmt::Display for OutOfMemory {
@@ -39,6 +57,9 @@ impl fmt::Display for OutOfMemory {
         }
         let [live, pending, free] = [live_bytes, pending_bytes, free_bytes].map(Size);
         write!(f, ": {live} live, {pending} pending on other streams, {free} free")?;
+        if pending_bytes + free_bytes >= self.requested_bytes.min(reserved_bytes / 8).max(1) {
+            self.explain_free_bytes(f)?;
+        }
         let [outside, left] = [self.outside_bytes, self.device_free_bytes].map(Size);
         write!(f, "\n  device: {outside} outside the allocator, {left} left")?;
         for Usage { tag, site, bytes, buffers, .. } in &self.largest {

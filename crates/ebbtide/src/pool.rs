@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ebbtide_core::{PoolKind, PoolSpec};
+use ebbtide_core::PoolSpec;
 
 use crate::engine::NamedPool;
 use crate::{Buffer, Element, Error, PoolStats, Result, Runtime, Stream};
@@ -19,7 +19,7 @@ pub struct PoolOptions {
 impl PoolOptions {
     /// A pool with no cap and no reservation.
     pub fn new(name: impl Into<String>) -> Self {
-        let spec = PoolSpec { name: name.into(), kind: PoolKind::Movable, cap: u64::MAX };
+        let spec = PoolSpec { name: name.into(), cap: u64::MAX, ..PoolSpec::default() };
         Self { spec, reserve: 0 }
     }
 
@@ -38,7 +38,7 @@ impl PoolOptions {
     /// [`Communicator::register`](crate::Communicator::register) accepts. It never grows, and
     /// ranks that allocate and drop in the same order get the same offsets, whatever the timing.
     pub fn registered(mut self, bytes: u64) -> Self {
-        self.spec.kind = PoolKind::Registered;
+        (self.spec.fixed, self.spec.symmetric) = (true, true);
         self.reserve(bytes)
     }
 }
@@ -85,7 +85,7 @@ impl Runtime {
         let problem = if reserve > spec.cap {
             Some(format!("its reservation of {reserve} bytes exceeds its cap of {}", spec.cap))
         } else {
-            (spec.kind == PoolKind::Registered && reserve == 0).then(|| "its size is zero".into())
+            (spec.symmetric && reserve == 0).then(|| "its size is zero".into())
         };
         if let Some(problem) = problem {
             return Err(Error::InvalidArgument(format!("pool {:?}: {problem}", spec.name)));

@@ -29,6 +29,8 @@ fn device_and_settings(seed: u64) -> (World, Builder) {
     let capacity = one_of(rng, &[48, 128, 256, 4096]) * MIB;
     let sim = Sim::builder()
         .capacity(capacity)
+        // Small blocks keep to their own pages only where there is room for many pages.
+        .granularity(one_of(rng, &[2 * MIB, 2 * MIB, MIB / 4]))
         .schedule(one_of(rng, &[ahead, ahead, seeded, seeded, Schedule::Eager]))
         .build();
     let limit = one_of(rng, &[40, 100, 8192, 8192]) * MIB;

@@ -2,205 +2,194 @@
 
 use std::cmp::Reverse;
 
-use super::{Heap, PageHandle, PoolId, PoolKind};
-use crate::clock::{Clock, Stamp};
-use crate::history::Action;
-use crate::space::{NodeId, State};
-use crate::stats::Trimmed;
-
-/// An order to unmap one page, whose outcome goes to [`Heap::finish_release`].
-#[derive(Debug)]
-#[must_use]
-pub struct Release {
-    /// Where it is mapped.
-    pub address: u64,
-    /// Its size.
-    pub bytes: u64,
-    /// The page to release afterwards; `None` for the old address of a page that lives on.
-    pub handle: Option<PageHandle>,
-    node: NodeId,
-}
+use super::paging::Part;
+use super::{Heap, Request};
+use crate::clock::Stamp;
+use crate::pages::PageOp;
+use crate::planner::VIEWS_SEARCHED;
+use crate::pools::{Phase, PoolId};
+use crate::report::{Action, Trimmed};
+use crate::timeline::Timeline;
 
 impl Heap {
-    /// The latest work on each stream that keeps free pages or old addresses from being unmapped.
-    pub fn unfinished(&self) -> Vec<Stamp> {
-        let pools: Vec<usize> = (0..self.pools.len()).collect();
-        let debts =
-            self.pools.iter().filter(|pool| pool.closed).flat_map(|pool| pool.debt.stamps());
-        let retired = self.retired.iter().filter_map(|&id| self.last_use(id));
-        self.latest_unseen(self.withheld(&pools, None).1.into_iter().chain(debts).chain(retired))
+    /// The latest work on each stream that keeps free pages from being unmapped.
+    pub fn unfinished(&mut self, timeline: &Timeline) -> Vec<Stamp> {
+        let work: Vec<_> =
+            self.pools.ids().flat_map(|pool| self.unfinished_in(timeline, pool)).collect();
+        timeline.unseen(work)
     }
 
-    /// The bytes of old addresses that should be unmapped now, and their last uses.
-    ///
-    /// An old address holds no memory, and unmapping it costs most of a move. So as many are let be
-    /// as there are addresses in use, which a job that settles down never exceeds.
-    pub fn addresses_due(&self) -> Option<(u64, Vec<Stamp>)> {
-        let excess = self.retired_bytes.saturating_sub(self.stats.reserved_bytes);
-        let last_uses = self.retired.iter().filter_map(|&id| self.last_use(id));
-        (excess > 0).then(|| (excess, self.latest_unseen(last_uses)))
+    pub(super) fn unfinished_in(&mut self, timeline: &Timeline, pool: PoolId) -> Vec<Stamp> {
+        self.collect(timeline, pool, None, u64::MAX);
+        let launches =
+            self.pools[pool].unfinished_work.stamps().filter(|_| self.pools[pool].closed);
+        timeline.unseen(self.blocked_bytes(pool, None).1.into_iter().chain(launches))
     }
 
-    /// For each stream, the last of these that the host has not seen finish.
-    pub(super) fn latest_unseen(&self, work: impl IntoIterator<Item = Stamp>) -> Vec<Stamp> {
-        let mut latest = Clock::default();
-        work.into_iter().for_each(|stamp| latest.advance(stamp));
-        latest.stamps().filter(|&stamp| !self.timeline.seen(stamp)).collect()
+    /// Merges all that has finished, and returns small blocks' empty pages to the large ones. A job
+    /// that waits for the device between repeats then starts each from the same heap, and so finds
+    /// its views again.
+    pub fn level(&mut self, timeline: &Timeline) {
+        for pool in self.pools.ids() {
+            self.collect(timeline, pool, None, u64::MAX);
+            let pages: Vec<_> = self.idle_pages(pool, &[true]).collect();
+            self.transfer(timeline, &pages, self.pools[pool].ready);
+        }
     }
 
-    /// Orders to unmap, oldest first, about `bytes` of old addresses whose work has been seen.
-    pub fn take_retired(&mut self, mut bytes: u64) -> Vec<Release> {
-        let mut retired = std::mem::take(&mut self.retired);
-        let done = retired.extract_if(.., |&mut id| {
-            let due = bytes > 0 && self.last_use(id).is_none_or(|stamp| self.timeline.seen(stamp));
-            bytes = bytes.saturating_sub(u64::from(due) * self.space[id].bytes);
-            due
+    /// Takes out up to `bytes` of the idle pages that no reservation needs.
+    pub fn take_idle_up_to(&mut self, timeline: &Timeline, mut bytes: u64) -> Vec<PageOp> {
+        let ops = self.pools.ids().flat_map(|pool| {
+            let ops =
+                self.take_idle(timeline, pool, self.pools[pool].reserved.saturating_sub(bytes));
+            bytes = bytes.saturating_sub(ops.iter().map(|op| op.bytes).sum());
+            ops
         });
-        let done: Vec<NodeId> = done.collect();
-        self.retired = retired;
-        self.open_orders += done.len();
-        let orders = done.into_iter().map(|id| {
-            let node = &mut self.space[id];
-            node.state = State::Changing;
-            self.retired_bytes -= node.bytes;
-            Release { address: node.address, bytes: node.bytes, handle: None, node: id }
-        });
-        orders.collect()
+        ops.collect()
     }
 
-    /// Orders to release up to `bytes` of the idle pages that no reservation needs.
-    pub fn take_idle_up_to(&mut self, mut bytes: u64) -> Vec<Release> {
-        let orders = (0..self.pools.len()).flat_map(|pool| {
-            let orders = self.take_idle_in(pool, self.pools[pool].reserved.saturating_sub(bytes));
-            bytes = bytes.saturating_sub(orders.iter().map(|order| order.bytes).sum());
-            orders
-        });
-        orders.collect()
-    }
-
-    /// Ends a period of idle release. Returns orders for the pages that each pool has not needed
-    /// in this period, nor the application reserved.
-    pub fn take_unneeded(&mut self) -> Vec<Release> {
-        let pools = 0..self.pools.len();
-        let orders = pools.flat_map(|pool| {
-            let keep = self.pools[pool].end_period();
-            self.take_idle_in(pool, keep)
-        });
-        orders.collect()
-    }
-
-    /// Orders to release one pool's idle pages, highest first, while it keeps `keep` bytes.
-    pub(super) fn take_idle_in(&mut self, pool: usize, keep: u64) -> Vec<Release> {
-        if !self.pools[pool].gives_pages() {
+    /// Takes out one idle page of another pool that the request's cap is too small to borrow. That
+    /// makes all the room that the cap can use.
+    pub fn take_page_beyond_cap(&mut self, timeline: &Timeline, request: &Request) -> Vec<PageOp> {
+        let id = self.blocks.list(request.list).pool;
+        let (pool, room) = (&self.pools[id], self.pools[id].room());
+        let could_fit = request.bytes <= pool.spec.cap.saturating_sub(pool.live);
+        if pool.spec.symmetric || !could_fit || room < self.policy.granularity {
             return Vec::new();
         }
-        self.settle();
-        self.promote(pool, None);
-        let state = &self.pools[pool];
-        let mut allowance = state.spare().min(state.reserved.saturating_sub(keep));
-        let mut pages: Vec<_> = self.idle_pages(pool).collect();
-        pages.sort_unstable_by_key(|&(_, address, _)| Reverse(address));
-        pages.retain(|&(_, _, bytes)| {
-            allowance.checked_sub(bytes).map(|left| allowance = left).is_some()
-        });
-        self.open_orders += pages.len();
-        // Upwards, since a block's upper part keeps its id.
-        let orders = pages.into_iter().rev().map(|(block, address, bytes)| {
-            self.pools[pool].begin_order(bytes);
-            let handle = self.pages.get(&address).map(|page| page.handle);
-            Release { address, bytes, handle, node: self.carve(block, address..address + bytes) }
-        });
-        orders.collect()
-    }
-
-    /// The block, address and size of each page that lies wholly in a ready block.
-    fn idle_pages(&self, pool: usize) -> impl Iterator<Item = (NodeId, u64, u64)> + '_ {
-        let ready = &self.lanes[self.pools[pool].ready as usize].bins;
-        ready.at_least(&self.space, self.policy.granularity).flat_map(move |block| {
-            let pages = self.pages_within(self.space[block].range());
-            pages.map(move |(address, page)| (block, address, page.bytes))
-        })
-    }
-
-    /// Takes the outcome of an order. One that failed leaves its page as it was.
-    pub fn finish_release(&mut self, release: Release, unmapped: bool) {
-        let Release { address, bytes, handle, node } = release;
-        self.open_orders -= 1;
-        if handle.is_none() {
-            return if unmapped { self.open_gap(node) } else { self.retire(node) };
-        }
-        let pool = self.pool_of(node);
-        self.pools[pool].end_order(bytes);
-        if !unmapped {
-            self.file_ready(node);
-            return;
-        }
-        self.pages.remove(&address);
-        self.pools[pool].reserved -= bytes;
-        self.stats.reserved_bytes -= bytes;
-        self.stats.pages_released += 1;
-        self.log(Action::PageReleased, address, bytes, None, None);
-        self.open_gap(node);
-    }
-
-    /// Says why each reserved byte is still held.
-    pub fn explain_kept(&self, released_bytes: u64) -> Trimmed {
-        let mut kept = Trimmed { released_bytes, ..Trimmed::default() };
-        for (index, pool) in self.pools.iter().enumerate().filter(|(_, pool)| pool.holds_memory()) {
-            kept.live_bytes += pool.live;
-            let mut idle = pool.reserved - pool.live;
-            if pool.kind != PoolKind::Movable {
-                kept.pinned_bytes += idle;
+        for lender in self.pools.ids().filter(|&lender| lender != id) {
+            if !self.pools[lender].lends() {
                 continue;
             }
-            let unfinished = self.withheld(&[index], None).0;
-            kept.unfinished_bytes += unfinished;
-            idle -= unfinished;
-            let whole: u64 = self.idle_pages(index).map(|(_, _, bytes)| bytes).sum();
+            self.collect(timeline, lender, None, u64::MAX);
+            let spare = self.pools[lender].spare();
+            let helps = |(_, home): &Part| {
+                let bytes = home.end - home.start;
+                room < bytes && bytes <= spare
+            };
+            let page = self.idle_pages(lender, &[false, true]).find(helps);
+            if let Some(page) = page {
+                return self.take_out(timeline, lender, &[page]);
+            }
+        }
+        Vec::new()
+    }
+
+    /// Ends a period of idle release. Takes out the pages that each pool has not needed in this
+    /// period, nor the application reserved.
+    pub fn take_unneeded(&mut self, timeline: &Timeline) -> Vec<PageOp> {
+        let ops = self.pools.ids().flat_map(|pool| {
+            let keep = self.pools[pool].end_period();
+            self.take_idle(timeline, pool, keep)
+        });
+        ops.collect()
+    }
+
+    /// Takes out one pool's idle pages, highest first, while it keeps `keep` bytes.
+    pub fn take_idle(&mut self, timeline: &Timeline, pool_id: PoolId, keep: u64) -> Vec<PageOp> {
+        let pool = &self.pools[pool_id];
+        // A sleeping pool has only addresses to give, and keeps them while a block could wake.
+        let is_over = pool.phase == Phase::Asleep && pool.closed && pool.live == 0;
+        if pool.spec.fixed || !(pool.phase == Phase::Awake || is_over) {
+            return Vec::new();
+        }
+        let mut allowance = pool.spare().min(pool.reserved.saturating_sub(keep));
+        self.collect(timeline, pool_id, None, u64::MAX);
+        let mut pages: Vec<_> = self.idle_pages(pool_id, &[false, true]).collect();
+        pages.sort_unstable_by_key(|(_, home)| Reverse(home.start));
+        pages.retain(|(_, home)| {
+            allowance.checked_sub(home.end - home.start).map(|left| allowance = left).is_some()
+        });
+        self.take_out(timeline, pool_id, &pages)
+    }
+
+    fn take_out(&mut self, timeline: &Timeline, pool_id: PoolId, pages: &[Part]) -> Vec<PageOp> {
+        let has_memory = self.pools[pool_id].holds_memory();
+        let ops = self.carve_all(pages).into_iter().filter_map(|id| {
+            let (node, pool) = (self.blocks[id], &mut self.pools[pool_id]);
+            pool.lose(node.bytes, node.list.is_small());
+            pool.peaks.forget_record(pool.live);
+            self.blocks.space.detach(id);
+            if has_memory {
+                self.stats.reserved_bytes -= node.bytes;
+                self.stats.pages_released += 1;
+            }
+            self.log(timeline, Action::PageReleased, (node.address, node.bytes), None, None);
+            self.pages.remove(node.address)
+        });
+        ops.collect()
+    }
+
+    /// Each page that lies wholly in a ready block, among the small ones, the large ones or both.
+    fn idle_pages(&self, pool: PoolId, sizes: &[bool]) -> impl Iterator<Item = Part> {
+        let lists = sizes.iter().map(move |&small| self.pools[pool].ready.sized(small));
+        let holes = lists.flat_map(|list| self.blocks.at_least(list, self.policy.granularity));
+        holes.flat_map(|id| self.pages.within(self.blocks[id].range()).map(move |home| (id, home)))
+    }
+
+    /// Takes out the idle views whose work has been seen: `all` of them, or those too old to be
+    /// searched. Also returns the work that the first of the others waits for.
+    pub fn take_idle_views(&mut self, timeline: &Timeline, all: bool) -> (Vec<PageOp>, Vec<Stamp>) {
+        let idle = self.pages.views.idle();
+        let unwanted = idle.len().saturating_sub(if all { 0 } else { VIEWS_SEARCHED });
+        let (mut due, mut work) = (Vec::new(), Vec::new());
+        for (id, view) in idle.take(unwanted) {
+            match timeline.unseen(view.last_uses.stamps()) {
+                unseen if unseen.is_empty() => due.push(id),
+                unseen => work.extend(unseen),
+            }
+            if !all && work.len() >= VIEWS_SEARCHED {
+                break;
+            }
+        }
+        let awake = |pool| self.pools[pool].phase == Phase::Awake;
+        let ops = due.into_iter().flat_map(|id| self.pages.remove_view(id, awake));
+        (ops.collect(), timeline.unseen(work))
+    }
+
+    /// Takes an unmap back. What the driver refused of it is kept for [`Heap::take_refused`].
+    pub fn finish_unmap(&mut self, op: PageOp) {
+        self.pages.finish_unmap(op);
+    }
+
+    /// The unmaps to try again.
+    pub fn take_refused(&mut self) -> Vec<PageOp> {
+        self.pages.take_refused()
+    }
+
+    /// Every page, for a runtime that is closing and has drained its streams.
+    pub fn take_all(&mut self) -> Vec<PageOp> {
+        self.pages.take_all()
+    }
+
+    /// Whether some thread is mapping or unmapping pages.
+    pub fn pages_are_changing(&self) -> bool {
+        self.pages.are_changing()
+    }
+
+    /// Says why each reserved byte is still held. Idle pages that nothing holds come second.
+    pub fn explain_kept(&mut self, timeline: &Timeline) -> (Trimmed, u64) {
+        let (mut kept, mut idle) = (Trimmed::default(), 0);
+        for id in self.pools.ids() {
+            self.collect(timeline, id, None, u64::MAX);
+            let pool = &self.pools[id];
+            if !pool.holds_memory() {
+                continue;
+            }
+            kept.live_bytes += pool.live;
+            if pool.spec.fixed {
+                kept.pinned_bytes += pool.reserved - pool.live;
+                continue;
+            }
+            let unfinished = self.blocked_bytes(id, None).0;
+            let whole: u64 =
+                self.idle_pages(id, &[false, true]).map(|(_, home)| home.end - home.start).sum();
             let promised = if pool.guaranteed > 0 { whole } else { 0 };
+            kept.unfinished_bytes += unfinished;
             kept.reservation_bytes += promised;
-            kept.fragmented_bytes += idle - promised;
+            kept.fragmented_bytes += pool.reserved - pool.live - unfinished - whole;
+            idle += whole - promised;
         }
-        kept
-    }
-
-    /// Every mapping and page, for a runtime that is closing and has drained its streams.
-    pub fn all_mappings(&self) -> Vec<(u64, u64, Option<PageHandle>)> {
-        let retired = self.retired.iter().map(|&id| &self.space[id]);
-        let pages = self.pages.iter().filter(|(_, page)| self.pools[page.pool].holds_memory());
-        retired
-            .map(|node| (node.address, node.bytes, None))
-            .chain(pages.map(|(&address, page)| (address, page.bytes, Some(page.handle))))
-            .collect()
-    }
-
-    /// Orders to release the idle pages of one pool.
-    pub fn take_idle_of(&mut self, pool: PoolId) -> Vec<Release> {
-        self.take_idle_in(pool.0, 0)
-    }
-
-    pub(super) fn retire(&mut self, id: NodeId) {
-        self.space[id].state = State::Retired;
-        self.retired_bytes += self.space[id].bytes;
-        self.retired.push(id);
-    }
-
-    /// Returns unmapped addresses to the gaps.
-    pub(super) fn open_gap(&mut self, id: NodeId) {
-        let (left, right) = (self.space[id].left, self.space[id].right);
-        match [left, right].map(|side| self.space[side].state == State::Gap) {
-            [true, also_right] => {
-                self.space.absorb_right(left);
-                if also_right {
-                    self.gaps.retain(|&gap| gap != right);
-                    self.space.absorb_right(left);
-                }
-            }
-            [false, true] => self.space.absorb_left(right),
-            [false, false] => {
-                self.space[id].state = State::Gap;
-                self.gaps.push(id);
-            }
-        }
+        (kept, idle)
     }
 }

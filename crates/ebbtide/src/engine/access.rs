@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{AccessKind, BlockId, Span};
+use ebbtide_core::{AccessKind, BlockId, Span, StreamId};
 
 use super::capture::captured_elsewhere;
 use super::{State, StateGuard, Storage, StreamState};
@@ -30,6 +30,20 @@ impl Operand {
     }
 }
 
+impl State {
+    /// Forgets where a block's contents came from, if queued work has replaced them all.
+    pub(super) fn note_overwrite(&mut self, operand: Operand, from_host: bool) {
+        if operand.replaces == Some(self.heap.requested_bytes(operand.block)) {
+            self.tracker.overwrite(operand.block, from_host);
+        }
+    }
+
+    pub(super) fn end_access(&mut self, operand: Operand, stream: StreamId, span: Span) {
+        *self.timeline.open_accesses(stream) -= 1;
+        self.tracker.end_access(operand.block, self.timeline.now(stream), operand.kind, span);
+    }
+}
+
 impl StreamState {
     /// Returns `None` in a capture, where each launch is tracked instead and nothing is to end.
     pub fn begin_access(&self, operand: Operand) -> Result<Option<Span>> {
@@ -41,12 +55,11 @@ impl StreamState {
 
     /// `queued_from_host` is `None` unless the work is surely queued.
     pub fn end_access(&self, operand: Operand, span: Span, queued_from_host: Option<bool>) {
-        let heap = &mut self.engine.state().heap;
-        let Operand { block, kind, replaces, .. } = operand;
-        if let Some((bytes, from_host)) = replaces.zip(queued_from_host) {
-            heap.overwrite(block, bytes, from_host);
+        let mut state = self.engine.state();
+        if let Some(from_host) = queued_from_host {
+            state.note_overwrite(operand, from_host);
         }
-        heap.end_access(block, self.id, kind, span);
+        state.end_access(operand, self.id, span);
     }
 
     /// Orders this stream after the blocks' conflicting uses, and begins all the accesses or none.
@@ -54,16 +67,18 @@ impl StreamState {
         let (stream, mut contended_since) = (self.id, None);
         loop {
             let mut state = self.engine.state();
-            let State { heap, failures, .. } = &mut *state;
-            if heap.timeline.is_capturing(stream) {
+            let State { heap, timeline, tracker, failures, .. } = &mut *state;
+            if timeline.is_capturing(stream) {
                 return Err(captured_elsewhere());
             }
-            let mut conflicts = operands.iter().map(|o| heap.conflict(o.block, stream, o.kind));
+            let mut conflicts = operands
+                .iter()
+                .map(|o| heap.conflict(timeline, tracker, o.block, (stream, o.kind)));
             let conflict = conflicts.find_map(Result::transpose).transpose();
             if let Some(stamp) = conflict.map_err(|refusal| failures.explain(refusal))? {
                 drop(state);
                 self.order_after(stamp)?;
-            } else if operands.iter().any(|o| heap.is_contended(o.block, o.kind)) {
+            } else if operands.iter().any(|o| tracker.is_contended(o.block, o.kind)) {
                 drop(state);
                 if contended_since.get_or_insert_with(Instant::now).elapsed() > CONTENTION_TIMEOUT {
                     let message = "a graph's launch and another access want one buffer at once";
@@ -71,8 +86,11 @@ impl StreamState {
                 }
                 std::thread::sleep(Duration::from_micros(20));
             } else {
-                failures.check_accesses(heap, operands, stream)?;
-                operands.iter().for_each(|o| heap.begin_access(o.block, stream, o.kind));
+                failures.check_accesses(timeline, tracker, operands, stream)?;
+                operands
+                    .iter()
+                    .for_each(|o| tracker.begin_access(o.block, timeline.now(stream), o.kind));
+                *timeline.open_accesses(stream) += operands.len();
                 return Ok(state);
             }
         }
@@ -87,7 +105,10 @@ impl Storage {
             None if user.raw == self.stream().raw && self.stream().is_for_untracked_use() => Ok(()),
             None => {
                 self.keep_alive(user);
-                Ok(user.engine.state().heap.keep_until_drop(self.block, user.id)?)
+                let State { heap, tracker, .. } = &mut *user.engine.state();
+                heap.track(tracker, self.block)?;
+                tracker.keep_until_drop(self.block, user.id);
+                Ok(())
             }
         }
     }
@@ -99,7 +120,8 @@ impl Storage {
         if !engine.has_failures() {
             return Ok(());
         }
-        let State { heap, failures, .. } = &mut *engine.state();
-        failures.check_contents(heap, self.block)
+        let State { heap, tracker, failures, .. } = &mut *engine.state();
+        failures.check_contents(tracker, self.block)?;
+        heap.check_usable(self.block).map_err(|refusal| failures.explain(refusal))
     }
 }

@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
-use std::thread::{self, ThreadId};
+#[cfg(not(test))]
+use std::thread;
 
 use ebbtide_core::{BlockId, Request, StreamId};
 
-use super::{CapturePool, Captured, Member, Operand, StreamState};
+use super::allocate::await_others;
+#[cfg(test)]
+use super::model_check::threads as thread;
+use super::{CapturePool, Captured, Member, Operand, State, StreamState};
 use crate::backend::{Call, RawGraph};
 use crate::locks::{Rank, Ranked};
 use crate::{Error, Result, background, lock};
@@ -17,7 +21,7 @@ pub(super) struct Session {
     /// The driver's id, if the application began it.
     foreign: Option<u64>,
     /// The only thread that may use the stream, if we began it.
-    thread: ThreadId,
+    thread: thread::ThreadId,
     capture: Weak<Capture>,
 }
 
@@ -40,10 +44,11 @@ struct Held {
 }
 
 impl Capture {
-    pub(super) fn allocate(&self, request: Request) -> Result<(BlockId, u64)> {
+    pub(super) fn allocate(&self, request: Request, stream: StreamId) -> Result<(BlockId, u64)> {
         let engine = &self.pool.open.engine;
-        let lane = engine.state().heap.lane(self.pool.open.id, None);
-        let served = engine.allocate_slowly(&Request { lane, ..request }, None)?;
+        let list = engine.state().heap.list(self.pool.open.id, None);
+        let served = engine.allocate_slowly(&Request { list, ..request }, None)?;
+        engine.with_heap(|heap, timeline| heap.note_captured(served.0, timeline.now(stream)));
         lock(&self.held).made.insert(served.0);
         // From now on, not from the capture's end: another graph of the pool can be launched.
         lock(&self.pool.escaped).insert(served.0);
@@ -54,13 +59,13 @@ impl Capture {
         let (engine, Operand { block, kind, .. }) = (&self.pool.open.engine, operand);
         {
             let mut held = lock(&self.held);
-            let heap = &mut engine.state().heap;
-            heap.check_usable(block)?;
+            let State { heap, tracker, .. } = &mut *engine.state();
+            heap.track(tracker, block)?;
             if held.made.contains(&block) && heap.is_in(block, self.pool.open.id) {
                 return Ok(());
             }
             let known = held.retained.entry(block).or_insert_with(|| {
-                heap.retain(block);
+                tracker.retain(block, self.is_foreign());
                 Operand { reads: false, replaces: None, ..operand }
             });
             known.kind = kind.max(known.kind);
@@ -71,12 +76,14 @@ impl Capture {
         }
         // No launch will be ordered for us, so other streams' uses must end before there is one.
         while let Some(stream) = self.foreign {
-            let Some(stamp) = engine.state().heap.conflict(block, stream, kind)? else { break };
-            match engine.wait_on_host(stamp, "another stream's use of a captured buffer") {
-                // That stream is being captured too, and the application orders the two.
-                Err(Error::Capture(_)) => break,
-                outcome => outcome?,
-            }
+            let conflict = {
+                let State { heap, timeline, tracker, .. } = &mut *engine.state();
+                heap.conflict(timeline, tracker, block, (stream, kind))?
+            };
+            let Some(stamp) = conflict else { break };
+            // If that stream is being captured too, the application orders the two.
+            let Ok(()) = engine.ensure_fence(stamp)? else { break };
+            engine.wait_on_host(stamp, "another stream's use of a captured buffer")?;
         }
         Ok(())
     }
@@ -94,8 +101,10 @@ impl Capture {
 impl Drop for Capture {
     fn drop(&mut self) {
         let retained = std::mem::take(&mut self.held.get_mut().retained);
-        let heap = &mut self.pool.open.engine.state().heap;
-        retained.into_keys().for_each(|block| heap.unretain(block));
+        let State { heap, timeline, tracker, .. } = &mut *self.pool.open.engine.state();
+        retained
+            .into_keys()
+            .for_each(|block| heap.unretain(timeline, tracker, block, self.is_foreign()));
     }
 }
 
@@ -136,7 +145,7 @@ impl Drop for Capturing<'_> {
         {
             engine.backend.destroy_graph(unwanted);
         }
-        engine.state().heap.timeline.set_capturing(stream.id, false);
+        engine.state().timeline.set_capturing(stream.id, false);
         let mut session = lock(&stream.capture);
         stream.may_capture.store(stream.device.is_watched(), Relaxed);
         *session = None;
@@ -187,7 +196,7 @@ impl StreamState {
         let mut capturing = Capturing { stream: self, pool, begun: false };
         self.may_capture.store(true, Relaxed);
         {
-            let timeline = &mut engine.state().heap.timeline;
+            let timeline = &mut engine.state().timeline;
             // Its work would be captured with nothing to keep its buffer alive.
             if timeline.has_open_access(self.id) {
                 return Err(Error::Capture(
@@ -195,6 +204,13 @@ impl StreamState {
                 ));
             }
             timeline.set_capturing(self.id, true);
+        }
+        // Another thread's fence or wait must reach the stream first, or it would be captured.
+        let mut since = None;
+        while engine.state().timeline.has_open_call(self.id) {
+            if !await_others(&mut since) {
+                return Err(Error::Capture("another thread is still using the stream".into()));
+            }
         }
         engine.backend.begin_capture(self.raw)?;
         capturing.begun = true;
@@ -218,6 +234,11 @@ impl StreamState {
                 return Err(captured_elsewhere());
             }
             return Ok(session.capture.upgrade());
+        }
+        // It may have been a capture of ours, which has ended since.
+        if self.engine.backend.capture_id(self.raw)? != Some(id) {
+            drop(session);
+            return self.current_capture();
         }
         let pool = CapturePool::new(&self.engine);
         let capture = Arc::new(Capture {

@@ -14,7 +14,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ebbtide_core::{BlockId, CollectiveId, Heap, Refusal, Stamp, StreamId, Timeline};
+use ebbtide_core::{BlockId, CollectiveId, Refusal, Stamp, StreamId, Timeline, Tracker};
 
 use super::Operand;
 use crate::{Error, Result};
@@ -193,27 +193,26 @@ impl Failures {
     /// was joined after the failure shows that it is the replacement.
     pub fn check_call(
         &mut self,
-        heap: &Heap,
+        tracker: &Tracker,
         communicator: u64,
-        stream: StreamId,
+        now: Stamp,
         operands: &[Operand],
     ) -> Result<()> {
         if self.spreads.is_empty() {
             return Ok(());
         }
-        let usable = operands.iter().filter(|operand| heap.check_usable(operand.block).is_ok());
-        let writes = usable.flat_map(|operand| heap.writes(operand.block));
-        let sources: Vec<_> = writes.chain([heap.timeline.now(stream)]).collect();
-        for spread in self.spreads.iter_mut().filter(|spread| spread.owes(stream)) {
+        for spread in self.spreads.iter_mut().filter(|spread| spread.owes(now.stream)) {
             spread.owed = communicator <= spread.newest_communicator;
         }
-        sources.into_iter().try_for_each(|work| self.check_work(work))
+        let writes = operands.iter().flat_map(|operand| tracker.writes(operand.block));
+        writes.chain([now]).try_for_each(|work| self.check_work(work))
     }
 
     /// Fails a read of what failed work wrote, and passes failures on to the stream.
     pub fn check_accesses(
         &mut self,
-        heap: &mut Heap,
+        timeline: &mut Timeline,
+        tracker: &mut Tracker,
         operands: &[Operand],
         stream: StreamId,
     ) -> Result<()> {
@@ -222,31 +221,32 @@ impl Failures {
         }
         for operand in operands {
             // Now, since a write to a part would hide the stamps that show it.
-            self.mark_if_follower(heap, operand.block);
+            self.mark_if_follower(tracker, operand.block);
             if operand.reads {
-                self.check_contents(heap, operand.block)?;
+                self.check_contents(tracker, operand.block)?;
             }
         }
         if !self.spreads.is_empty() {
-            let writes: Vec<_> = operands.iter().flat_map(|o| heap.writes(o.block)).collect();
-            writes.into_iter().for_each(|work| self.pass_on(&mut heap.timeline, work, stream));
+            let writes = operands.iter().flat_map(|operand| tracker.writes(operand.block));
+            writes.for_each(|work| self.pass_on(timeline, work, stream));
         }
         Ok(())
     }
 
-    fn mark_if_follower(&self, heap: &mut Heap, block: BlockId) {
+    fn mark_if_follower(&self, tracker: &mut Tracker, block: BlockId) {
         for spread in self.spreads.iter().filter(|spread| spread.standing == Standing::MovedOn) {
             let mark = CollectiveId::new(spread.communicator, "", FOLLOWER);
-            let follows = heap.writes(block).any(|work| spread.reach.covers(work));
-            if follows && !heap.is_from_host(block) && !heap.producers(block).contains(&mark) {
-                heap.producers_mut(block).push(mark);
+            let follows = tracker.writes(block).any(|work| spread.reach.covers(work));
+            if follows && !tracker.is_from_host(block) && !tracker.producers(block).contains(&mark)
+            {
+                tracker.producers_mut(block).push(mark);
             }
         }
     }
 
     /// Names a call that has written to a block.
-    pub fn note_result(&self, heap: &mut Heap, block: BlockId, of: CollectiveId) {
-        let producers = heap.producers_mut(block);
+    pub fn note_result(&self, tracker: &mut Tracker, block: BlockId, of: CollectiveId) {
+        let producers = tracker.producers_mut(block);
         // A later call stands for the earlier ones of its communicator: it fails if they do.
         producers.retain(|&known| {
             let at_risk = self.at_risk.contains(&known.communicator);
@@ -256,12 +256,9 @@ impl Failures {
     }
 
     /// Fails if the block holds the result of a collective that did not succeed.
-    pub fn check_contents(&mut self, heap: &Heap, block: BlockId) -> Result<()> {
-        let failed = heap.producers(block).iter().find(|&&call| self.has_failed(call));
-        if let Some(call) = failed {
-            return Err(self.report(call.communicator));
-        }
-        heap.check_usable(block).map_err(|refusal| self.explain(refusal))
+    pub fn check_contents(&mut self, tracker: &Tracker, block: BlockId) -> Result<()> {
+        let failed = tracker.producers(block).iter().find(|&&call| self.has_failed(call));
+        failed.map_or(Ok(()), |call| Err(self.report(call.communicator)))
     }
 
     /// Until the application has moved on, the failure says more than the pool that it retired.

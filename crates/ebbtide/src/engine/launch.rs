@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use ebbtide_core::{BlockId, PoolKind, PoolSpec};
+use ebbtide_core::{BlockId, PoolSpec};
 
 use super::capture::Capture;
 use super::comm::Turn;
 use super::pools::OpenPool;
 use super::submit::Submission;
-use super::{Engine, Member, Operand, StreamState};
+use super::{Engine, Member, Operand, State, StreamState};
 use crate::backend::{Call, RawGraph};
 use crate::locks::{Rank, Ranked};
 use crate::{Result, lock};
@@ -29,7 +29,7 @@ pub(crate) struct CapturePool {
 
 impl CapturePool {
     pub fn new(engine: &Arc<Engine>) -> Arc<Self> {
-        let spec = PoolSpec { name: "graph".into(), kind: PoolKind::Graph, cap: u64::MAX };
+        let spec = PoolSpec { name: "graph".into(), cap: u64::MAX, fixed: true, symmetric: false };
         let open = OpenPool::new(engine, spec);
         Arc::new(Self {
             open,
@@ -62,24 +62,25 @@ impl Captured {
         let mut escaped = lock(&pool.escaped);
         let mut operands = self.operands.clone();
         {
-            let heap = &mut engine.state().heap;
-            escaped.retain(|&block| heap.is_in(block, id));
+            let State { heap, tracker, .. } = &mut *engine.state();
+            escaped.retain(|&block| heap.is_in(block, id) && heap.track(tracker, block).is_ok());
             for &block in escaped.iter() {
-                heap.retain(block);
+                tracker.retain(block, false);
                 let replaces = self.made.contains(&block).then(|| heap.requested_bytes(block));
                 operands.push(Operand { replaces, ..Operand::touching(block) });
             }
         }
         let outcome = self.submit(stream, &operands);
-        let mut state = engine.state();
-        escaped.iter().for_each(|&block| state.heap.unretain(block));
+        let State { heap, timeline, tracker, .. } = &mut *engine.state();
+        escaped.iter().for_each(|&block| heap.unretain(timeline, tracker, block, false));
         outcome
     }
 
     fn submit(&self, stream: &StreamState, operands: &[Operand]) -> Result<()> {
         let (engine, pool, on) = (self.engine(), self.capture.pool.open.id, stream.id);
-        loop {
-            let Some(stamp) = engine.state().heap.debt_before(pool, on) else { break };
+        while let Some(stamp) =
+            engine.with_heap(|heap, timeline| heap.unfinished_before(timeline, pool, on))
+        {
             stream.order_after(stamp)?;
         }
         let parts: Vec<_> =
@@ -87,8 +88,7 @@ impl Captured {
         let launch = Submission { name: "graph launch", numbered: true, parts: &parts, operands };
         let queue = |_: &[Turn]| {
             let outcome = engine.backend.launch(self.raw, stream.raw);
-            let heap = &mut engine.state().heap;
-            heap.add_debt(pool, heap.timeline.now(on));
+            engine.with_heap(|heap, timeline| heap.add_unfinished_work(pool, timeline.now(on)));
             outcome
         };
         launch.run(stream, stream, queue).map(drop)

@@ -8,6 +8,7 @@ mod allocate;
 mod capture;
 mod comm;
 mod failures;
+mod kept;
 mod launch;
 mod mapping;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod model_check;
 mod open;
 mod order;
 mod pools;
+mod pressure;
 mod reclaim;
 mod state_lock;
 mod storage;
@@ -25,7 +27,6 @@ mod teardown;
 mod tests;
 
 use std::backtrace::Backtrace;
-use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -34,8 +35,9 @@ use std::sync::{Arc, mpsc};
 pub(crate) use access::Operand;
 use comm::Communicators;
 pub(crate) use comm::{Calls, Member, Watchdog};
-use ebbtide_core::{BlockId, Heap, Origin, PageHandle, PoolId, Rounding};
+use ebbtide_core::{Heap, Origin, Rounding, Stamp, Timeline, Tracker};
 use failures::Failures;
+use kept::KeptStreams;
 pub(crate) use launch::{CapturePool, Captured};
 pub(crate) use pools::NamedPool;
 use state_lock::{StateGuard, StateLock};
@@ -65,15 +67,14 @@ pub(crate) struct Engine {
 
 struct State {
     heap: Heap,
+    timeline: Timeline,
+    tracker: Tracker,
     /// By stream index.
     streams: Vec<StreamSlot>,
     failures: Failures,
-    /// Streams on which a buffer has a use that is still open, and which must not end before it.
-    kept_streams: HashMap<BlockId, Vec<Arc<StreamState>>>,
-    /// A pool once for each of its registrations, which must end before its page is unmapped.
-    registered: Vec<PoolId>,
-    /// Unmapped pages that the driver would not take back, to be offered again.
-    orphans: Vec<PageHandle>,
+    kept_streams: KeptStreams,
+    /// The work of the streams that have ended and still lack their last fence.
+    unfenced: Vec<Stamp>,
 }
 
 type EvictionHook = Arc<dyn Fn(u64) -> bool + Send + Sync>;
@@ -89,11 +90,12 @@ impl State {
     fn new(heap: Heap) -> Self {
         Self {
             heap,
+            timeline: Timeline::default(),
+            tracker: Tracker::default(),
             streams: Vec::new(),
             failures: Failures::default(),
-            kept_streams: HashMap::new(),
-            registered: Vec::new(),
-            orphans: Vec::new(),
+            kept_streams: KeptStreams::default(),
+            unfenced: Vec::new(),
         }
     }
 }
@@ -102,6 +104,11 @@ impl Engine {
     #[inline]
     fn state(&self) -> StateGuard<'_, State> {
         self.state.lock()
+    }
+
+    fn with_heap<R>(&self, change: impl FnOnce(&mut Heap, &Timeline) -> R) -> R {
+        let State { heap, timeline, .. } = &mut *self.state();
+        change(heap, timeline)
     }
 
     #[inline]
@@ -127,9 +134,10 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        let mut state = self.state();
-        state.heap.settle();
-        state.heap.stats()
+        self.with_heap(|heap, timeline| {
+            heap.free_pending(timeline);
+            heap.stats(timeline)
+        })
     }
 
     pub fn reset_peaks(&self) {
@@ -157,9 +165,10 @@ impl Engine {
 
     pub fn snapshot(&self) -> Snapshot {
         let ordinal = self.backend.device().ordinal;
-        let mut state = self.state();
-        state.heap.settle();
-        state.heap.snapshot(ordinal)
+        self.with_heap(|heap, timeline| {
+            heap.free_pending(timeline);
+            heap.snapshot(timeline, ordinal)
+        })
     }
 
     pub fn check_invariants(&self) -> Result<(), String> {

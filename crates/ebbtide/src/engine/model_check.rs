@@ -48,6 +48,23 @@ impl Drop for Switch {
     }
 }
 
+/// Stands in for `std::thread` where it must tell shuttle's threads apart.
+pub(super) mod threads {
+    #[derive(Clone, Copy, PartialEq)]
+    pub struct ThreadId(std::thread::ThreadId, Option<shuttle::thread::ThreadId>);
+
+    pub fn current() -> ThreadId {
+        let ours = super::CHECKING.get().then(|| shuttle::thread::current().id());
+        ThreadId(std::thread::current().id(), ours)
+    }
+
+    impl ThreadId {
+        pub fn id(self) -> Self {
+            self
+        }
+    }
+}
+
 type Task = Box<dyn FnOnce() + Send>;
 
 /// Runs `threads`, during which shuttle may switch between those that it spawns.
@@ -71,9 +88,7 @@ fn both<A: Send, B: Send>(a: impl FnOnce() -> A + Send, b: impl FnOnce() -> B + 
 
 /// Runs the tasks that `set_up` makes, all at once.
 fn check(limit: &'static str, set_up: fn(&Runtime) -> Vec<Task>) {
-    // With no patience for another thread's growth, an unfair schedule cannot spin for ever.
-    let builder = Runtime::builder().limit(limit).set("shutdown_deadline", "1ms");
-    explore_with(builder, move |runtime, _| {
+    explore_with(Runtime::builder().limit(limit), move |runtime, _| {
         let tasks = set_up(runtime);
         switching(|| {
             let threads: Vec<_> = tasks.into_iter().map(thread::spawn).collect();

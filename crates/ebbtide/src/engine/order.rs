@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{Stamp, StreamId, Ticket};
+use ebbtide_core::{Heap, Stamp, StreamId, Ticket};
 
 use super::streams::DeviceStream;
 use super::{Engine, State, StreamState};
@@ -13,119 +13,125 @@ use crate::{Error, Result};
 /// Events are made until there are this many; after that, finished ones are looked for first.
 const EVENTS_BEFORE_POLLING: usize = 16;
 
+/// A stream is being captured, and so can take no fence or wait of ours. For a caller that can do
+/// without, this is no error.
+pub(super) struct Capturing;
+
+impl From<Capturing> for Error {
+    fn from(_: Capturing) -> Self {
+        Self::Capture("a stream that is being captured cannot be fenced or waited for".into())
+    }
+}
+
 impl Engine {
     /// A claim on a fence that covers the work, recorded now if need be. `None` if the host has
     /// seen the work finish.
     pub(super) fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
-        self.fence_for(None, stamp)
+        Ok(self.try_fence(None, stamp)??)
     }
 
     /// As [`Engine::fence`], but also `None` if `waiter` is ordered after the work already.
-    fn fence_for(&self, waiter: Option<StreamId>, stamp: Stamp) -> Result<Option<Ticket>> {
+    fn try_fence(
+        &self,
+        waiter: Option<StreamId>,
+        stamp: Stamp,
+    ) -> Result<Result<Option<Ticket>, Capturing>> {
         let (ticket, stream) = loop {
-            let mut state = self.state();
-            let timeline = &mut state.heap.timeline;
-            if timeline.ordered(waiter, stamp) {
-                return Ok(None);
+            {
+                let State { timeline, streams, .. } = &mut *self.state();
+                if timeline.ordered(waiter, stamp) {
+                    return Ok(Ok(None));
+                }
+                if let Some(ticket) = timeline.claim(stamp) {
+                    return Ok(Ok(Some(ticket)));
+                }
+                if timeline.is_capturing(stamp.stream) {
+                    return Ok(Err(Capturing));
+                }
+                let Some(stream) = &streams[stamp.stream.index()].device else {
+                    return Err(Error::Unavailable("the stream has ended".into()));
+                };
+                if let Some(ticket) = timeline.begin_fence(stamp.stream) {
+                    break (ticket, stream.clone());
+                }
             }
-            if let Some(ticket) = timeline.claim(stamp) {
-                return Ok(Some(ticket));
-            }
-            if timeline.is_capturing(stamp.stream) {
-                return Err(capturing());
-            }
-            let Some(stream) = state.streams[stamp.stream.index()].device.clone() else {
-                return Err(Error::Unavailable("the stream has ended".into()));
-            };
-            if let Some(ticket) = state.heap.timeline.begin_fence(stamp.stream) {
-                break (ticket, stream);
-            }
-            drop(state);
             self.find_event()?;
         };
         let outcome = self.record(RawEvent(ticket.event), &stream);
-        let mut state = self.state();
-        // Our own capture may have begun meanwhile; it marks the stream before it does.
-        match outcome.and_then(|()| match state.heap.timeline.is_capturing(stamp.stream) {
-            true => Err(capturing()),
-            false => Ok(()),
-        }) {
-            Ok(()) => {
-                state.heap.timeline.recorded(&ticket);
-                Ok(Some(ticket))
-            }
-            Err(error) => {
-                state.heap.timeline.hand_back(ticket);
-                Err(error)
-            }
+        let timeline = &mut self.state().timeline;
+        timeline.end_fence(&ticket, matches!(outcome, Ok(true)));
+        if let Ok(true) = outcome {
+            return Ok(Ok(Some(ticket)));
         }
+        timeline.hand_back(ticket);
+        outcome.map(|_| Err(Capturing))
     }
 
-    /// Records an event, unless the application is capturing the stream, where it would never
-    /// fire. A capture can begin at any moment, hence the second look.
-    fn record(&self, event: RawEvent, stream: &DeviceStream) -> Result<()> {
+    /// Records an event, and says whether it will fire: in the application's capture it would not.
+    /// Such a capture can begin at any moment, hence the second look.
+    fn record(&self, event: RawEvent, stream: &DeviceStream) -> Result<bool> {
         if stream.fences_device() {
             return self.record_everywhere(event);
         }
-        let check = || match stream.is_watched() && self.backend.capture_id(stream.raw)?.is_some() {
-            true => Err(capturing()),
-            false => Ok(()),
+        let is_captured = || {
+            Ok::<_, Error>(stream.is_watched() && self.backend.capture_id(stream.raw)?.is_some())
         };
-        check()?;
+        if is_captured()? {
+            return Ok(false);
+        }
         self.backend.record(event, stream.raw)?;
-        check()
+        Ok(!is_captured()?)
     }
 
-    fn record_everywhere(&self, event: RawEvent) -> Result<()> {
+    fn record_everywhere(&self, event: RawEvent) -> Result<bool> {
         let state = self.state();
-        let timeline = &state.heap.timeline;
+        let timeline = &state.timeline;
         if timeline.streams().any(|stream| timeline.is_capturing(stream)) {
-            return Err(capturing());
+            return Ok(false);
         }
         let streams: Vec<_> = state.streams.iter().filter_map(|slot| slot.device.clone()).collect();
         drop(state);
         for stream in streams.iter().filter(|stream| stream.is_watched()) {
             if self.backend.capture_id(stream.raw)?.is_some() {
-                return Err(capturing());
+                return Ok(false);
             }
         }
-        self.backend.record_everywhere(event)
+        self.backend.record_everywhere(event).map(|()| true)
     }
 
     /// Adds to the pool an event whose fence has finished, or else new ones.
     fn find_event(&self) -> Result<()> {
         let (made, streams) = {
-            let timeline = &self.state().heap.timeline;
+            let timeline = &self.state().timeline;
             (timeline.events().len(), timeline.streams().collect::<Vec<_>>())
         };
         if made >= EVENTS_BEFORE_POLLING {
-            let mut found = false;
-            for stream in streams {
-                found |= self.poll_stream(stream)?;
-            }
-            if found {
+            streams.iter().try_for_each(|&stream| self.poll_stream(stream))?;
+            // Enough to pay for having asked every stream.
+            if self.state().timeline.spare_events() > streams.len() / 8 {
                 return Ok(());
             }
         }
         // Several at a time, so that a host that runs far ahead does not poll at every fence.
-        for _ in 0..(made / 4).clamp(1, 64) {
+        for _ in 0..(made / 4).clamp(1, 64.max(streams.len() / 8)) {
             let event = self.backend.create_event()?;
-            self.state().heap.timeline.add_event(event.0);
+            self.state().timeline.add_event(event.0);
         }
         Ok(())
     }
 
     /// Puts a fence after everything that the stream has been given, and returns that work.
     pub fn fence_now(&self, stream: StreamId) -> Result<Stamp> {
-        let stamp = self.state().heap.timeline.now(stream);
-        self.ensure_fence(stamp).map(|()| stamp)
+        let stamp = self.state().timeline.now(stream);
+        self.ensure_fence(stamp)??;
+        Ok(stamp)
     }
 
-    pub(super) fn ensure_fence(&self, stamp: Stamp) -> Result<()> {
-        if let Some(ticket) = self.fence(stamp)? {
-            self.state().heap.timeline.hand_back(ticket);
-        }
-        Ok(())
+    pub(super) fn ensure_fence(&self, stamp: Stamp) -> Result<Result<(), Capturing>> {
+        let ticket = self.try_fence(None, stamp)?;
+        Ok(ticket.map(|ticket| {
+            ticket.into_iter().for_each(|ticket| self.state().timeline.hand_back(ticket))
+        }))
     }
 
     /// Whether the work finishes within `timeout`.
@@ -139,7 +145,7 @@ impl Engine {
             // Before the host's clock moves, so that a call it has seen is good or known to be bad.
             self.communicators.heed_peers();
         }
-        let timeline = &mut self.state().heap.timeline;
+        let timeline = &mut self.state().timeline;
         match outcome {
             Ok(true) => timeline.observed(ticket),
             _ => timeline.hand_back(ticket),
@@ -164,12 +170,14 @@ impl Engine {
 
     /// Waits until every stream has finished its work so far.
     pub fn synchronize(&self) -> Result<()> {
+        self.let_go_of_finished_streams();
         let work: Vec<_> = {
-            let timeline = &self.state().heap.timeline;
+            let timeline = &self.state().timeline;
             timeline.streams().map(|stream| timeline.now(stream)).collect()
         };
         work.iter().try_for_each(|&stamp| self.wait_on_host(stamp, "a stream's work"))?;
-        self.unmap_retired()?;
+        self.with_heap(Heap::level);
+        self.release_closed_pools(usize::MAX)?;
         work.iter().try_for_each(|&stamp| self.check_failures(stamp))
     }
 
@@ -182,30 +190,26 @@ impl Engine {
         if self.has_failures() { self.state().failures.check_wait(work) } else { Ok(()) }
     }
 
-    /// Learns which of the stream's fences have finished, and says whether any had.
-    pub(super) fn poll_stream(&self, stream: StreamId) -> Result<bool> {
-        let Some(newest) = self.state().heap.timeline.claim_newest(stream) else {
-            return Ok(false);
-        };
+    /// Learns which of the stream's fences have finished.
+    pub(super) fn poll_stream(&self, stream: StreamId) -> Result<()> {
+        let Some(newest) = self.state().timeline.claim_newest(stream) else { return Ok(()) };
         let last = newest.stamp;
         if self.observe(newest, Duration::ZERO)? {
-            return Ok(true);
+            return Ok(());
         }
-        let mut progress = false;
         loop {
             let mut state = self.state();
-            let Some(oldest) = state.heap.timeline.claim_oldest(stream) else { break };
+            let Some(oldest) = state.timeline.claim_oldest(stream) else { break };
             if oldest.stamp.epoch >= last.epoch {
-                state.heap.timeline.hand_back(oldest);
+                state.timeline.hand_back(oldest);
                 break;
             }
             drop(state);
             if !self.observe(oldest, Duration::ZERO)? {
                 break;
             }
-            progress = true;
         }
-        Ok(progress)
+        Ok(())
     }
 
     /// Learns how much of this work has finished, giving it `timeout` in all. A stream that is
@@ -213,11 +217,7 @@ impl Engine {
     pub(super) fn poll(&self, work: &[Stamp], timeout: Duration) -> Result<()> {
         let mut fenced = Vec::with_capacity(work.len());
         for &stamp in work {
-            match self.ensure_fence(stamp) {
-                Ok(()) => fenced.push(stamp),
-                Err(Error::Capture(_)) => {}
-                Err(error) => return Err(error),
-            }
+            fenced.extend(self.ensure_fence(stamp)?.ok().map(|()| stamp));
         }
         if !timeout.is_zero() {
             let began = Instant::now();
@@ -226,21 +226,21 @@ impl Engine {
                 self.finishes(stamp, left.max(Duration::from_micros(1)))?;
             }
         }
-        work.iter().try_for_each(|stamp| self.poll_stream(stamp.stream).map(drop))
+        work.iter().try_for_each(|stamp| self.poll_stream(stamp.stream))
     }
 
     /// Gives streams that have ended their last fence, after which the device can forget them.
     pub(super) fn close_ended_streams(&self) {
-        let ended: Vec<Stamp> = self.state().heap.timeline.ended().collect();
-        for stamp in ended {
-            if self.ensure_fence(stamp).is_ok() {
-                let mut state = self.state();
-                // The index may have a new stream by now.
-                let same = state.heap.timeline.now(stamp.stream) == stamp;
-                let device = state.streams[stamp.stream.index()].device.take_if(|_| same);
-                drop(state);
-                drop(device);
-            }
+        let unfenced = std::mem::take(&mut self.state().unfenced);
+        for stamp in unfenced {
+            let is_fenced = matches!(self.ensure_fence(stamp), Ok(Ok(())));
+            let mut state = self.state();
+            state.unfenced.extend((!is_fenced).then_some(stamp));
+            // The index may have a new stream by now.
+            let is_over = is_fenced && state.timeline.now(stamp.stream) == stamp;
+            let device = state.streams[stamp.stream.index()].device.take_if(|_| is_over);
+            drop(state);
+            drop(device);
         }
     }
 }
@@ -248,22 +248,36 @@ impl Engine {
 impl StreamState {
     /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
     pub(super) fn order_after(&self, stamp: Stamp) -> Result<()> {
-        let Some(ticket) = self.engine.fence_for(Some(self.id), stamp)? else { return Ok(()) };
-        let outcome = self.engine.backend.wait(self.raw, RawEvent(ticket.event));
-        let timeline = &mut self.engine.state().heap.timeline;
-        match outcome {
-            Ok(()) => timeline.waited(self.id, ticket),
-            Err(_) => timeline.hand_back(ticket),
+        Ok(self.try_order_after(stamp)??)
+    }
+
+    pub(super) fn try_order_after(&self, stamp: Stamp) -> Result<Result<(), Capturing>> {
+        let engine = &self.engine;
+        let ticket = match engine.try_fence(Some(self.id), stamp)? {
+            Ok(Some(ticket)) => ticket,
+            other => return Ok(other.map(drop)),
+        };
+        let mut state = engine.state();
+        if !state.timeline.begin_wait(self.id) {
+            state.timeline.hand_back(ticket);
+            return Ok(Err(Capturing));
         }
-        outcome
+        // Otherwise a later fence for the work so far would lie behind that send or receive.
+        let so_far =
+            state.timeline.leads_to_transfer(self.id, &ticket).then(|| state.timeline.now(self.id));
+        drop(state);
+        let fenced = so_far.map_or(Ok(()), |work| engine.ensure_fence(work).map(drop));
+        let outcome = fenced.and_then(|()| engine.backend.wait(self.raw, RawEvent(ticket.event)));
+        engine.state().timeline.end_wait(self.id, ticket, outcome.is_ok());
+        outcome.map(Ok)
     }
 
     /// Orders this stream after work whose results it may use.
     pub fn depend_on(&self, work: Stamp) -> Result<()> {
         self.order_after(work)?;
         if self.engine.has_failures() {
-            let State { heap, failures, .. } = &mut *self.engine.state();
-            failures.pass_on(&mut heap.timeline, work, self.id);
+            let State { timeline, failures, .. } = &mut *self.engine.state();
+            failures.pass_on(timeline, work, self.id);
         }
         Ok(())
     }
@@ -275,8 +289,4 @@ impl StreamState {
         self.engine.wait_on_host(work, "a stream's work")?;
         self.engine.state().failures.check_work(work)
     }
-}
-
-fn capturing() -> Error {
-    Error::Capture("a stream that is being captured cannot be fenced or waited for".into())
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ebbtide_core::{PoolId, PoolKind, PoolSpec, Refusal};
+use ebbtide_core::{PoolId, PoolSpec, Refusal};
 
-use super::mapping::Page;
-use super::{Engine, Operand, Storage, StreamState};
+use super::mapping::Mapped;
+use super::{Engine, Operand, State, Storage, StreamState};
 use crate::backend::Opaque;
-use crate::locks::{Rank, Ranked, set_aside};
+use crate::locks::{Rank, Ranked};
 use crate::{Element, Error, PoolStats, Result, lock};
 
 /// A pool of the heap, closed on drop.
@@ -19,7 +19,10 @@ pub(crate) struct OpenPool {
 
 impl OpenPool {
     pub(super) fn new(engine: &Arc<Engine>, spec: PoolSpec) -> Self {
-        Self { id: engine.state().heap.add_pool(spec), engine: engine.clone() }
+        Self {
+            id: engine.with_heap(|heap, timeline| heap.add_pool(timeline, spec)),
+            engine: engine.clone(),
+        }
     }
 
     fn guaranteed(engine: &Arc<Engine>, spec: &PoolSpec, bytes: u64) -> Arc<Self> {
@@ -29,9 +32,10 @@ impl OpenPool {
     }
 
     pub fn stats(&self) -> PoolStats {
-        let heap = &mut self.engine.state().heap;
-        heap.settle();
-        heap.pool_stats(self.id)
+        self.engine.with_heap(|heap, timeline| {
+            heap.free_pending_in(timeline, self.id);
+            heap.pool_stats(self.id)
+        })
     }
 }
 
@@ -45,6 +49,8 @@ pub(crate) struct NamedPool {
     pub engine: Arc<Engine>,
     /// Replaced when a failure has retired it.
     open: Ranked<Arc<OpenPool>>,
+    /// The id of any pool but a registered one, which never changes.
+    lasting_id: Option<PoolId>,
     pub spec: PoolSpec,
     reserve: u64,
     /// The offloaded contents. Held while the pool falls asleep or wakes.
@@ -58,6 +64,7 @@ impl NamedPool {
         engine.reserve(open.id, reserve)?;
         Ok(Self {
             engine: engine.clone(),
+            lasting_id: (!spec.symmetric).then_some(open.id),
             open: Ranked::new(Rank::Pool, open),
             spec,
             reserve,
@@ -66,7 +73,7 @@ impl NamedPool {
     }
 
     pub fn is_registered(&self) -> bool {
-        self.spec.kind == PoolKind::Registered
+        self.spec.symmetric
     }
 
     pub fn open(&self) -> Arc<OpenPool> {
@@ -76,27 +83,40 @@ impl NamedPool {
     /// As [`NamedPool::open`], with new memory if a failure has retired the old.
     #[track_caller]
     fn usable(&self) -> Result<Arc<OpenPool>> {
-        let (engine, mut open) = (&self.engine, lock(&self.open));
-        if self.is_registered() && engine.has_failures() {
-            if engine.state().heap.is_retired(open.id) {
-                *open = OpenPool::guaranteed(engine, &self.spec, self.reserve);
-            }
-            // This can run the application's out-of-memory hook, which no rank binds.
-            let _aside = set_aside();
-            engine.reserve(open.id, self.reserve)?;
+        let engine = &self.engine;
+        if !(self.is_registered() && engine.has_failures()) {
+            return Ok(self.open());
         }
-        Ok(open.clone())
+        let mut current = lock(&self.open);
+        if engine.state().heap.is_retired(current.id) {
+            *current = OpenPool::guaranteed(engine, &self.spec, self.reserve);
+        }
+        let open = current.clone();
+        // The application's out-of-memory hook may use this pool.
+        drop(current);
+        engine.reserve(open.id, self.reserve).map(|()| open)
     }
 
     #[track_caller]
+    #[inline]
     pub fn allocate<T: Element>(
         &self,
         stream: &Arc<StreamState>,
         len: usize,
     ) -> Result<(Storage, u64)> {
-        let (engine, open) = (&self.engine, self.usable()?);
-        let lane = engine.state().heap.lane(open.id, Some(stream.id));
-        let (request, capture) = (engine.request::<T>(lane, len)?, stream.current_capture()?);
+        let (engine, capture) = (&self.engine, stream.current_capture()?);
+        let mut request = engine.request::<T>(stream.list, len)?;
+        if let Some(id) = self.lasting_id.filter(|_| capture.is_none()) {
+            let state = &mut *engine.state();
+            request.list = state.heap.list(id, Some(stream.id));
+            if state.heap.is_at_hand(id)
+                && let Some((block, address)) = state.heap.allocate(&state.timeline, &request)
+            {
+                return Ok((Storage::new(state, stream, block), address));
+            }
+        }
+        let open = self.usable()?;
+        request.list = engine.state().heap.list(open.id, Some(stream.id));
         let waiter = capture.is_none().then_some(&**stream);
         let (storage, address) = stream.own(engine.allocate_slowly(&request, waiter)?);
         if let Some(capture) = capture {
@@ -107,8 +127,8 @@ impl NamedPool {
 
     pub fn reset(&self) -> Result<()> {
         let open = self.open();
-        let outcome = self.engine.state().heap.reset_pool(open.id);
-        Ok(outcome?)
+        let State { heap, timeline, tracker, .. } = &mut *self.engine.state();
+        Ok(heap.reset_pool(timeline, tracker, open.id)?)
     }
 
     pub fn sleep(&self, offload: bool) -> Result<()> {
@@ -116,54 +136,65 @@ impl NamedPool {
         if self.open().stats().asleep {
             return Ok(());
         }
-        let orders = engine.state().heap.take_idle_of(id);
-        engine.release(orders)?;
-        let work = engine.state().heap.begin_sleep(id)?;
-        let pages = engine.state().heap.pages_of(id);
-        let outcome =
-            work.iter().try_for_each(|&stamp| engine.wait_on_host(stamp, "a pool's work"));
-        match outcome.and_then(|()| engine.unmap_all(&pages, offload)) {
-            Ok(offloaded) => *saved = offloaded,
-            Err(error) => {
-                engine.state().heap.cancel_sleep(id);
-                return Err(error);
-            }
-        }
+        engine.unmap(engine.with_heap(|heap, timeline| heap.take_idle(timeline, id, 0)))?;
+        let (work, mut pages) = {
+            let State { heap, timeline, tracker, .. } = &mut *engine.state();
+            heap.begin_sleep(timeline, tracker, id)?
+        };
+        let mut save_and_unmap = || {
+            work.iter().try_for_each(|&stamp| engine.wait_on_host(stamp, "a pool's work"))?;
+            let homes: Vec<_> = pages.iter().map(|page| (page.addresses[0], page.bytes)).collect();
+            let contents =
+                offload.then(|| engine.backend.offload(&homes, engine.settings.deadline));
+            let contents = contents.transpose()?;
+            engine.unmap_all(&mut pages).map(|()| contents)
+        };
+        *saved = save_and_unmap().inspect_err(|_| engine.state().heap.cancel_sleep(id))?;
         // A page that the driver refuses is offered again at the next trim.
-        pages.iter().for_each(|&(_, _, page)| _ = engine.release_page(page));
-        engine.state().heap.finish_sleep(id);
+        let _ =
+            engine.unmap(engine.with_heap(|heap, timeline| heap.finish_sleep(timeline, id, pages)));
         Ok(())
     }
 
     #[track_caller]
     pub fn wake(&self) -> Result<()> {
         let (engine, id, mut saved) = (&self.engine, self.open().id, lock(&self.saved));
-        let pages = engine.state().heap.pages_of(id);
-        if self.try_wake(&pages, saved.as_ref())? || {
+        // An earlier wake that failed may have left some of the addresses mapped.
+        engine.retry_refused()?;
+        if self.try_wake(saved.as_ref())? || {
             engine.release_idle(u64::MAX)?;
-            self.try_wake(&pages, saved.as_ref())?
+            self.try_wake(saved.as_ref())?
         } {
             *saved = None;
             return Ok(());
         }
         drop(saved);
-        Err(engine.pool_out_of_memory(id, pages.iter().map(|page| page.1).sum()))
+        let bytes = engine.state().heap.pages_of(id).iter().map(|page| page.1).sum();
+        Err(engine.out_of_memory(&engine.request_for_pool(id, bytes)))
     }
 
     /// Returns false if there is no room.
-    fn try_wake(&self, pages: &[Page], saved: Option<&Opaque>) -> Result<bool> {
+    fn try_wake(&self, saved: Option<&Opaque>) -> Result<bool> {
         let (engine, id) = (&self.engine, self.open().id);
         let begun = engine.state().heap.begin_wake(id);
-        match begun {
-            Ok(true) => {}
-            Ok(false) => return Ok(true),
+        let mut pages = match begun {
+            Ok(Some(pages)) => pages,
+            Ok(None) => return Ok(true),
             Err(Refusal::OverLimit(_)) => return Ok(false),
             Err(refusal) => return Err(refusal.into()),
+        };
+        let outcome = engine.map_pages(&mut pages, false).and_then(|mapped| {
+            let Mapped::Whole(()) = mapped else { return Ok(false) };
+            let restore = |contents| engine.backend.restore(contents, engine.settings.deadline);
+            saved.map_or(Ok(()), restore).map(|()| true)
+        });
+        if let Ok(true) = outcome {
+            engine.state().heap.finish_wake(id, &pages);
+        } else {
+            let undoing = engine.state().heap.cancel_wake(id, pages);
+            let _ = engine.unmap(undoing);
         }
-        let outcome = engine.map_all(pages, saved);
-        let handles = outcome.as_ref().ok().and_then(Option::as_deref);
-        engine.state().heap.finish_wake(id, handles);
-        outcome.map(|handles| handles.is_some())
+        outcome
     }
 
     /// The addresses of a registered pool's one page.
@@ -172,7 +203,7 @@ impl NamedPool {
         let open = self.usable()?;
         let pages = self.engine.state().heap.pages_of(open.id);
         match pages[..] {
-            [(address, bytes, _)] if self.is_registered() => Ok((open, address..address + bytes)),
+            [(address, bytes)] if self.is_registered() => Ok((open, address..address + bytes)),
             _ => Err(Error::InvalidArgument(format!(
                 "pool {:?} was not made with `PoolOptions::registered`",
                 self.spec.name

@@ -4,7 +4,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use ebbtide_core::Heap;
+
 use super::Engine;
+use super::allocate::await_others;
 use crate::{Result, Trimmed};
 
 /// How long a trim waits for work. Even on an idle stream, a new fence takes a moment to fire.
@@ -13,25 +16,36 @@ pub(super) const GRACE: Duration = Duration::from_millis(10);
 /// How long a sweep waits for a dropped pool's registrations to end, which can need a peer.
 const DEREGISTERING: Duration = Duration::from_secs(1);
 
+/// The closed pools that are looked at after each growth.
+const POOLS_PER_TIDY: usize = 4;
+
 /// Idle pages come in whole pieces, so a trim for headroom asks for this much more.
 const HEADROOM_MARGIN: u64 = 64 << 20;
 
 impl Engine {
     pub fn trim(&self) -> Result<Trimmed> {
         self.state().heap.want(0);
-        Ok(self.explain_kept(self.release_idle(u64::MAX)?))
+        let released = self.release_idle(u64::MAX)?;
+        self.unmap_idle_views(true, Duration::ZERO)?;
+        // Another thread may have taken out pages that this one is expected to have returned.
+        let mut since = None;
+        while self.state().heap.pages_are_changing() && await_others(&mut since) {}
+        Ok(self.explain_kept(released))
     }
 
     pub fn explain_kept(&self, released: u64) -> Trimmed {
-        self.state().heap.explain_kept(released)
+        let (mut kept, idle) = self.with_heap(Heap::explain_kept);
+        kept.released_bytes = released;
+        kept.fragmented_bytes += idle;
+        kept
     }
 
     /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.
     pub(super) fn release_idle(&self, bytes: u64) -> Result<u64> {
         let _span = tracing::debug_span!("trim").entered();
         let swept = self.sweep(GRACE)?;
-        let orders = self.state().heap.take_idle_up_to(bytes);
-        Ok(swept + self.release(orders)?)
+        Ok(swept
+            + self.unmap(self.with_heap(|heap, timeline| heap.take_idle_up_to(timeline, bytes)))?)
     }
 
     /// Makes sure that the cache does not starve a library that allocates from the driver.
@@ -42,73 +56,61 @@ impl Engine {
         }
     }
 
-    /// Finds out what has finished, then lets go of what nobody can use any more: old addresses,
-    /// ended streams and closed pools. Returns the bytes released.
+    /// Finds out what has finished, then lets go of what nobody can use any more: ended streams,
+    /// closed pools, and what the driver refused earlier. Returns the bytes released.
     pub(super) fn sweep(&self, timeout: Duration) -> Result<u64> {
+        self.let_go_of_finished_streams();
         self.close_ended_streams();
-        let (mut work, ended): (Vec<_>, Vec<_>) = {
-            let heap = &mut self.state().heap;
-            heap.settle();
-            (heap.unfinished(), heap.timeline.ended().collect())
-        };
+        let ended: Vec<_> = self.state().timeline.ended().collect();
         self.poll(&ended, Duration::ZERO)?;
+        let work = self.with_heap(Heap::unfinished);
         self.poll(&work, timeout)?;
-        // Blocks that have just settled took their own stream's present epoch.
-        work = {
-            let heap = &mut self.state().heap;
-            heap.settle();
-            heap.unfinished().into_iter().filter(|stamp| !work.contains(stamp)).collect()
-        };
-        self.poll(&work, timeout)?;
-        self.unmap_retired()?;
-        let orphans = std::mem::take(&mut self.state().orphans);
-        orphans.into_iter().map(|page| self.release_page(page)).fold(Ok(()), Result::and)?;
-        self.await_deregistering();
-        self.release_closed_pools()
-    }
-
-    fn await_deregistering(&self) {
-        let is_due = || {
-            let state = self.state();
-            state.registered.iter().any(|&pool| state.heap.is_closed_and_drained(pool))
-        };
+        // Pending blocks that have just been freed took their own stream's present epoch.
+        let mut later = self.with_heap(Heap::unfinished);
+        later.retain(|stamp| !work.contains(stamp));
+        self.poll(&later, timeout)?;
+        self.retry_refused()?;
         let began = Instant::now();
-        while is_due() && began.elapsed() < DEREGISTERING {
+        while self.with_heap(|heap, timeline| heap.awaits_deregistering(timeline))
+            && began.elapsed() < DEREGISTERING
+        {
             std::thread::sleep(Duration::from_millis(1));
         }
+        self.release_closed_pools(usize::MAX)
+    }
+
+    pub(super) fn retry_refused(&self) -> Result<u64> {
+        let ops = self.state().heap.take_refused();
+        self.unmap(ops)
     }
 
     /// The upkeep that follows a growth. It can wait, so a failure here does not fail the request.
     pub(super) fn tidy(&self) {
-        let due = self.state().heap.addresses_due();
-        let addresses = due.map_or(Ok(()), |(bytes, work)| {
-            self.poll(&work, Duration::ZERO)?;
-            let orders = self.state().heap.take_retired(bytes);
-            self.release(orders).map(drop)
+        let work =
+            self.with_heap(|heap, timeline| heap.closed_pools_work(timeline, POOLS_PER_TIDY));
+        let outcome = self.poll(&work, Duration::ZERO).and_then(|()| {
+            self.release_closed_pools(POOLS_PER_TIDY)?;
+            self.unmap_idle_views(false, Duration::ZERO)
         });
-        if let Err(error) = addresses.and_then(|()| self.release_closed_pools()) {
+        if let Err(error) = outcome {
             tracing::warn!(%error, "could not give unused pages back");
         }
     }
 
-    pub(super) fn unmap_retired(&self) -> Result<()> {
-        let orders = self.state().heap.take_retired(u64::MAX);
-        self.release(orders).map(drop)
+    /// Unmaps `all` idle views, or those too old to be reused, if their work ends in `timeout`.
+    pub(super) fn unmap_idle_views(&self, all: bool, timeout: Duration) -> Result<()> {
+        let take = || self.with_heap(|heap, timeline| heap.take_idle_views(timeline, all));
+        let (ops, work) = take();
+        self.unmap(ops)?;
+        if !work.is_empty() {
+            self.poll(&work, timeout)?;
+            self.unmap(take().0)?;
+        }
+        Ok(())
     }
 
-    pub(super) fn release_closed_pools(&self) -> Result<u64> {
-        let mut released = 0;
-        let closed = self.state().heap.closed_pools();
-        for pool in closed {
-            let mut state = self.state();
-            if state.heap.is_closed_and_drained(pool) && !state.registered.contains(&pool) {
-                state.heap.unpin(pool);
-            }
-            let orders = state.heap.take_idle_of(pool);
-            drop(state);
-            released += self.release(orders)?;
-        }
-        Ok(released)
+    pub(super) fn release_closed_pools(&self, most: usize) -> Result<u64> {
+        self.unmap(self.with_heap(|heap, timeline| heap.drain_closed_pools(timeline, most)))
     }
 
     pub(super) fn start_idle_release(
@@ -130,7 +132,6 @@ impl Engine {
 
     fn release_unneeded(&self) -> Result<u64> {
         self.sweep(GRACE)?;
-        let orders = self.state().heap.take_unneeded();
-        self.release(orders)
+        self.unmap(self.with_heap(Heap::take_unneeded))
     }
 }

@@ -57,11 +57,7 @@ impl Storage {
             return;
         }
         self.lent.store(true, Relaxed);
-        let mut state = self.stream.engine.state();
-        let kept_streams = state.kept_streams.entry(self.block).or_default();
-        if kept_streams.iter().all(|known| known.id != user.id) {
-            kept_streams.push(user.clone());
-        }
+        self.stream.engine.state().kept_streams.keep(user, self.block);
     }
 }
 
@@ -70,8 +66,9 @@ impl Drop for Storage {
     fn drop(&mut self) {
         let lent = *self.lent.get_mut();
         let mut state = self.stream.engine.state();
-        state.heap.free(self.block);
-        let kept_streams = if lent { state.kept_streams.remove(&self.block) } else { None };
+        let State { heap, timeline, tracker, .. } = &mut *state;
+        heap.free(timeline, tracker, self.block, self.stream.id);
+        let kept_streams = lent.then(|| state.kept_streams.remove(self.block));
         let buffers = &mut state.streams[self.stream.id.index()].buffers;
         *buffers -= 1;
         let last = *buffers == 0;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
-use ebbtide_core::{Lane, PoolId, Stamp, StreamId};
+use ebbtide_core::{ListId, PoolId, Stamp, StreamId};
 
 use super::capture::Session;
 use super::{Engine, State};
@@ -27,11 +27,13 @@ pub(super) struct StreamSlot {
 pub(crate) struct StreamState {
     pub engine: Arc<Engine>,
     pub id: StreamId,
-    pub(super) lane: Lane,
+    pub(super) list: ListId,
     pub raw: RawStream,
     pub serial: u64,
     /// Whether a capture could be under way, ours or the application's.
     pub(super) may_capture: AtomicBool,
+    /// The application has the stream under a handle that we cannot count.
+    pub is_borrowed: AtomicBool,
     pub(super) capture: Ranked<Option<Session>>,
     /// Work that the host has waited for in vain on behalf of an allocation here.
     pub(super) given_up_on: Ranked<Option<Stamp>>,
@@ -70,17 +72,29 @@ impl Drop for DeviceStream {
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        self.engine.state().heap.timeline.end_stream(self.id);
+        let mut state = self.engine.state();
+        let work = state.timeline.end_stream(self.id);
+        state.unfenced.push(work);
+        drop(state);
         self.engine.close_ended_streams();
     }
 }
 
 impl Engine {
     pub fn create_stream(self: &Arc<Self>, urgent: bool) -> Result<Arc<StreamState>> {
-        // Streams that have drained give up their index, which keeps the clocks short.
-        let ended: Vec<_> = self.state().heap.timeline.ended().collect();
-        self.poll(&ended, Duration::ZERO)?;
+        self.recycle_streams()?;
         Ok(self.adopt_stream(self.backend.create_stream(urgent)?))
+    }
+
+    /// Lets some streams that have drained give up their index, before a new one needs it.
+    pub fn recycle_streams(&self) -> Result<()> {
+        self.let_go_of_finished_streams();
+        let ended: Vec<_> = {
+            let timeline = &self.state().timeline;
+            // From both ends, since the oldest may be stuck and the newest still busy.
+            timeline.ended().take(2).chain(timeline.ended().next_back()).collect()
+        };
+        self.poll(&ended, Duration::ZERO)
     }
 
     /// Takes over one hold on a backend stream. One that is known already keeps its identity.
@@ -115,19 +129,20 @@ impl Engine {
             drop(state);
             return known;
         }
-        let State { heap, failures, .. } = &mut *state;
-        let id = heap.timeline.add_stream();
-        failures.spare_new_stream(heap.timeline.now(id));
+        let State { timeline, failures, .. } = &mut *state;
+        let id = timeline.add_stream();
+        failures.spare_new_stream(timeline.now(id));
         if device.fences_device() {
-            heap.timeline.fence_whole_device(id);
+            timeline.fence_whole_device(id);
         }
         let stream = Arc::new(StreamState {
             engine: self.clone(),
             id,
-            lane: state.heap.lane(PoolId::DEFAULT, Some(id)),
+            list: state.heap.list(PoolId::DEFAULT, Some(id)),
             raw,
-            serial: state.heap.timeline.serial(id),
+            serial: state.timeline.serial(id),
             may_capture: false.into(),
+            is_borrowed: false.into(),
             capture: Ranked::new(Rank::Session, None),
             given_up_on: Ranked::new(Rank::Leaf, None),
             device: device.clone(),
@@ -152,12 +167,21 @@ fn find(slots: &[StreamSlot], raw: RawStream) -> Option<Arc<StreamState>> {
 
 impl StreamState {
     pub fn set_name(&self, name: &str) {
-        self.engine.state().heap.timeline.set_name(self.id, name);
+        self.engine.state().timeline.set_name(self.id, name);
     }
 
     pub fn watch_for_captures(&self) {
         self.device.owner.as_ref().unwrap_or(&self.device).watched.store(true, Relaxed);
         self.may_capture.store(true, Relaxed);
+    }
+
+    /// Whether the application could give the stream work with no handle of ours.
+    pub(super) fn is_reachable_from_outside(&self) -> bool {
+        // The backend has one reference, and we have another.
+        let is_shared = |cuda: &Arc<CudaStream>| Arc::strong_count(cuda) > 2;
+        self.is_borrowed.load(Relaxed)
+            || self.is_for_untracked_use()
+            || self.cuda.as_ref().is_some_and(is_shared)
     }
 
     pub fn for_untracked_use(&self) -> Arc<Self> {

@@ -30,11 +30,18 @@ impl<'a> Submission<'a> {
         // Before any wait is queued, so that a refusal passes no failure to the communicator's stream.
         self.check_sources(caller, self.operands)?;
         if caller.id != id {
-            let so_far = engine.state().heap.timeline.now(caller.id);
+            let so_far = engine.state().timeline.now(caller.id);
             stream.depend_on(so_far)?;
         }
 
-        let (mut accesses, work) = self.begin_accesses(stream)?;
+        let calls = self.parts.iter().flat_map(|(_, calls)| *calls);
+        let transfers = calls.into_iter().any(|call| call.operation.is_point_to_point());
+        if transfers && caller.id == id {
+            // Otherwise a later fence for the work so far would lie behind the peer.
+            engine.fence_now(id)?;
+        }
+
+        let (mut accesses, work) = self.begin_accesses(stream, transfers)?;
         let begin = |&(member, calls): &(&'a Member, _)| {
             member.watchdog.begin_call(self.name, self.numbered, calls, Some(work))
         };
@@ -43,6 +50,9 @@ impl<'a> Submission<'a> {
             [only] => &mut [begin(only)?],
             several => &mut several.iter().map(begin).collect::<Result<Vec<_>>>()?,
         };
+        // A link runs its calls in turn, whatever their streams, and the clocks must know that.
+        let previous = turns.iter().filter_map(|turn| turn.previous);
+        previous.filter(|work| work.stream != id).try_for_each(|work| stream.order_after(work))?;
         // A failure from now on finds these calls, and this finds any that came since the last look.
         self.check_sources(stream, &[])?;
 
@@ -74,21 +84,23 @@ impl<'a> Submission<'a> {
             return Ok(());
         };
         self.parts.iter().try_for_each(|(member, _)| member.watchdog.check(u64::MAX))?;
-        let State { heap, failures, .. } = &mut *stream.engine.state();
-        failures.check_call(heap, newest.number(), stream.id, operands)
+        let State { timeline, tracker, failures, .. } = &mut *stream.engine.state();
+        failures.check_call(tracker, newest.number(), timeline.now(stream.id), operands)
     }
 
     /// Also returns the first stamp that the work can have.
-    fn begin_accesses<'s>(&'s self, stream: &'s StreamState) -> Result<(Accesses<'s>, Stamp)> {
-        let calls = self.parts.iter().flat_map(|(_, calls)| *calls);
-        let transfers = calls.into_iter().any(|call| call.operation.is_point_to_point());
-        let (timeline, id) = (&mut stream.begin_accesses(self.operands)?.heap.timeline, stream.id);
-        // Work with no operands must keep a capture from beginning too.
+    fn begin_accesses<'s>(
+        &'s self,
+        stream: &'s StreamState,
+        transfers: bool,
+    ) -> Result<(Accesses<'s>, Stamp)> {
+        let (timeline, id) = (&mut stream.begin_accesses(self.operands)?.timeline, stream.id);
+        // No capture may begin until the work and its fence are queued, operands or none.
         *timeline.open_accesses(id) += 1;
         // What the stream was given before does not fail with these calls.
         let work = if self.parts.is_empty() { timeline.now(id) } else { timeline.start_epoch(id) };
         if transfers {
-            timeline.note_point_to_point(id);
+            timeline.note_transfer(id);
         }
         Ok((Accesses { stream, operands: self.operands, transfers, ended: false }, work))
     }
@@ -108,23 +120,22 @@ impl Accesses<'_> {
     fn end(&mut self, turns: &[Turn], queued: bool) {
         self.ended = true;
         let id = self.stream.id;
-        let State { heap, failures, .. } = &mut *self.stream.engine.state();
-        for &Operand { block, kind, replaces, .. } in self.operands {
-            if let Some(bytes) = replaces.filter(|_| queued) {
-                heap.overwrite(block, bytes, false);
+        let state = &mut *self.stream.engine.state();
+        for &operand @ Operand { block, kind, .. } in self.operands {
+            if queued {
+                state.note_overwrite(operand, false);
             }
             for turn in turns {
-                heap.note_collective(block, turn.id);
+                state.tracker.note_collective(block, turn.id);
                 if kind == AccessKind::Write {
-                    failures.note_result(heap, block, turn.id);
+                    state.failures.note_result(&mut state.tracker, block, turn.id);
                 }
             }
-            heap.end_access(block, id, kind, Span::Queued);
+            state.end_access(operand, id, Span::Queued);
         }
-        *heap.timeline.open_accesses(id) -= 1;
         if self.transfers {
             // Again, in case another thread has put a fence before the call.
-            heap.timeline.note_point_to_point(id);
+            state.timeline.note_transfer(id);
         }
     }
 }
@@ -134,5 +145,6 @@ impl Drop for Accesses<'_> {
         if !self.ended {
             self.end(&[], false);
         }
+        *self.stream.engine.state().timeline.open_accesses(self.stream.id) -= 1;
     }
 }

@@ -23,7 +23,7 @@ struct Remains {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let work: Vec<_> = self.state().heap.timeline.ended().collect();
+        let work: Vec<_> = self.state().timeline.ended().collect();
         let fences: Result<Vec<_>> = work.into_iter().map(|stamp| self.fence(stamp)).collect();
         let mut state = self.state();
         let empty = State::new(Heap::new(0..0, state.heap.policy));
@@ -62,7 +62,7 @@ impl Remains {
 
     fn release(mut self) {
         let backend = &*self.backend;
-        give_back_all(backend, &mut self.state, self.addresses);
-        self.state.heap.timeline.events().for_each(|event| backend.destroy_event(RawEvent(event)));
+        give_back_all(backend, self.state.heap.take_all(), self.addresses);
+        self.state.timeline.events().for_each(|event| backend.destroy_event(RawEvent(event)));
     }
 }

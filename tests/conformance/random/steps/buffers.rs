@@ -1,6 +1,6 @@
 //! Allocating, using and dropping buffers.
 
-use ebbtide::{Result, Stream};
+use ebbtide::{Buffer, Pool, Result, Stream};
 
 use super::{stream, words};
 use crate::random::actor::{Actor, any, take};
@@ -17,6 +17,31 @@ pub fn allocate(a: &mut Actor) -> Result<()> {
         drop(buffer.write_on(&user)?);
     }
     a.keep(buffer, pool.map(|pool| pool.name().to_owned()));
+    Ok(())
+}
+
+/// Leaves holes between survivors, and asks for what only a view of them can serve.
+pub fn allocate_over_holes(a: &mut Actor) -> Result<()> {
+    let (on, named) = (stream(a), a.rng.bool());
+    let pool = any(&mut a.rng, &mut a.pools).filter(|_| named).cloned();
+    let name = pool.as_ref().map(|pool| pool.name().to_owned());
+    let written = |a: &mut Actor, words| -> Result<Buffer<u32>> {
+        let alloc = |pool: &Pool| pool.alloc(&on, words);
+        let mut buffer = pool.as_ref().map_or_else(|| on.alloc(words), alloc)?;
+        let user = if a.rng.u8(..4) == 0 { stream(a) } else { on.clone() };
+        drop(buffer.write_on(&user)?);
+        Ok(buffer)
+    };
+    let (words, mut holes) = (a.rng.usize(1 << 19..3 << 19), Vec::new());
+    for _ in 0..2 {
+        holes.push(written(a, words)?);
+        let wall = if a.rng.bool() { words } else { 64 };
+        let wall = written(a, wall)?;
+        a.keep(wall, name.clone());
+    }
+    drop(holes);
+    let block = written(a, 2 * words)?;
+    a.keep(block, name);
     Ok(())
 }
 

@@ -34,6 +34,7 @@ macro_rules! weighted {
 
 weighted! {
     44 buffers::allocate,
+    8 buffers::allocate_over_holes,
     36 buffers::drop_buffer,
     24 buffers::read_or_write,
     6 buffers::copy,

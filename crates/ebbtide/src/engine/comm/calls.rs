@@ -9,7 +9,7 @@ use super::{Member, Turn};
 use crate::backend::{Call, Operation};
 use crate::engine::capture::Capture;
 use crate::engine::submit::Submission;
-use crate::engine::{Operand, StreamState};
+use crate::engine::{Operand, State, StreamState};
 use crate::{Error, FailureCause, Result, lock};
 
 /// Calls on one communicator that are queued together, with their sizes checked.
@@ -40,7 +40,7 @@ impl Calls<'_> {
         let outcome = Submission { name, numbered, parts, operands }.run(caller, stream, queue);
         if outcome.is_err() && issued && operands.is_empty() {
             // The caller gets nothing to wait for, and will free the memory in stream order.
-            let so_far = stream.engine.state().heap.timeline.now(stream.id);
+            let so_far = stream.engine.state().timeline.now(stream.id);
             let _ = caller.depend_on(so_far);
         }
         outcome
@@ -70,11 +70,12 @@ impl Calls<'_> {
         let _span = tracing::debug_span!("collective", name, sequence).entered();
         let (watchdog, origin) = (&self.member.watchdog, stream.engine.origin(self.site));
         let mut state = stream.engine.state();
+        let State { heap, timeline, .. } = &mut *state;
         for call in self.calls {
             let name = self.own_name.unwrap_or(call.operation.name());
             let id = CollectiveId::new(communicator, name, sequence);
             let operand = larger_operand(call, watchdog.world);
-            state.heap.count_collective(id, operand, stream.id, origin.clone());
+            heap.count_collective(timeline, (id, stream.id), operand, origin.clone());
         }
         drop(state);
         watchdog.link.submit(stream.raw, self.calls, turn.is_new)

@@ -88,6 +88,8 @@ pub(in crate::engine) struct Turn<'a> {
     pub id: CollectiveId,
     /// The link has not had such calls before.
     pub is_new: bool,
+    /// The call before it, unless that is known to have finished.
+    pub previous: Option<Stamp>,
     ended: bool,
     _held: Guard<'a, ()>,
 }
@@ -170,7 +172,8 @@ impl Watchdog {
                 _ => watch.collectives += 1,
             }
         }
-        Ok(Turn { watchdog: self, id, is_new, ended: false, _held: held })
+        let previous = watch.queued.back().map(|call| call.1);
+        Ok(Turn { watchdog: self, id, is_new, previous, ended: false, _held: held })
     }
 
     /// Makes a call that waits for peers on the host, under the watchdog's deadline.
@@ -230,7 +233,7 @@ impl Watchdog {
         let report = CollectiveError { rank, world, operation, sequence, cause: cause.clone() };
         let error = Error::Collective(Box::new(report));
 
-        let reach = Reach::of(&state.heap.timeline, &work);
+        let reach = Reach::of(&state.timeline, &work);
         let abandoned = watch.closing.as_ref().is_some_and(|closing| closing.abandoned);
         let spread = Spread {
             communicator: self.number,
@@ -330,7 +333,7 @@ impl Watch {
     }
 
     fn forget_seen(&mut self, state: &State) {
-        let seen = self.queued.iter().take_while(|call| state.heap.timeline.seen(call.1)).count();
+        let seen = self.queued.iter().take_while(|call| state.timeline.seen(call.1)).count();
         self.queued.drain(..seen);
         if let Some((next, _)) = self.queued.front_mut().filter(|_| seen > 0) {
             next.since = Instant::now();
@@ -341,7 +344,7 @@ impl Watch {
     /// the host has not seen finish.
     fn unfinished(&mut self, state: &State) -> Vec<(Stamp, Stamp)> {
         self.forget_seen(state);
-        let timeline = &state.heap.timeline;
+        let timeline = &state.timeline;
         let queued = self.queued.iter().filter_map(|&(call, fence)| call.first.zip(Some(fence)));
         let anywhere = timeline.streams().filter(|_| self.launched_unseen);
         let open_ended = (self.calling.and_then(|call| call.first).into_iter())

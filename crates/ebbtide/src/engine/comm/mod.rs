@@ -49,8 +49,8 @@ impl Member {
             changed: Condvar::new(),
         });
         {
-            let State { heap, failures, .. } = &mut *engine.state();
-            failures.note_joined(&mut heap.timeline, (rank, world));
+            let State { timeline, failures, .. } = &mut *engine.state();
+            failures.note_joined(timeline, (rank, world));
         }
         watchdog.start()?;
         Ok(Arc::new(Self { watchdog, stream }))

@@ -27,9 +27,7 @@ pub(super) struct Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         drop(self.token.take());
-        let registered = &mut self.engine.state().registered;
-        let place = registered.iter().position(|&pool| pool == self.pool);
-        place.map(|place| registered.swap_remove(place));
+        *self.engine.state().heap.registrations(self.pool) -= 1;
     }
 }
 
@@ -44,7 +42,7 @@ impl Watchdog {
             let bytes = addresses.end - addresses.start;
             let token = Some(self.link.register(addresses.start, bytes, window)?);
             let (pool, engine) = (open.id, self.engine.clone());
-            engine.state().registered.push(pool);
+            *engine.state().heap.registrations(pool) += 1;
             let registered = Registered { pool, addresses, token, engine, ending: false };
             let mut watch = lock(&self.watch);
             if watch.failure.is_some() {
@@ -81,7 +79,10 @@ impl Watchdog {
         let pools: Vec<_> =
             lock(&self.watch).registered.iter().filter(|r| !r.ending).map(|r| r.pool).collect();
         for pool in pools {
-            let Some(work) = engine.state().heap.last_work_in(pool) else { continue };
+            let Some(work) = engine.with_heap(|heap, timeline| heap.last_work_in(timeline, pool))
+            else {
+                continue;
+            };
             if !work.is_empty() {
                 // A failure to ask only puts this off.
                 let _ = engine.poll(&work, Duration::ZERO);
@@ -104,7 +105,10 @@ impl Watchdog {
         let (engine, mut dropped) = (&self.engine, Vec::new());
         let pools: Vec<_> = lock(&self.watch).registered.iter().map(|r| r.pool).collect();
         for pool in pools {
-            let Some(work) = engine.state().heap.last_work_in(pool) else { continue };
+            let Some(work) = engine.with_heap(|heap, timeline| heap.last_work_in(timeline, pool))
+            else {
+                continue;
+            };
             work.into_iter().try_for_each(|work| engine.wait_on_host(work, "a pool's work"))?;
             dropped.push(pool);
         }
@@ -114,7 +118,7 @@ impl Watchdog {
     /// The caller has the turn. Meanwhile an id may have gone to a new pool, which is left alone.
     fn end_registrations(&self, pools: &[PoolId]) {
         let (mut watch, state) = (lock(&self.watch), self.engine.state());
-        let is_due = |pool| pools.contains(&pool) && state.heap.is_closed_and_drained(pool);
+        let is_due = |pool| pools.contains(&pool) && state.heap.is_drained(&state.timeline, pool);
         let ended: Vec<_> = watch.registered.extract_if(.., |r| is_due(r.pool)).collect();
         drop((state, watch));
         drop(ended);
@@ -127,7 +131,7 @@ impl Watchdog {
         };
         // If the communicator is ending, that ends them.
         if self.blocking_call("deregister", end).is_ok()
-            && let Err(error) = self.engine.release_closed_pools()
+            && let Err(error) = self.engine.release_closed_pools(usize::MAX)
         {
             tracing::warn!(%error, "could not give a dropped pool's pages back");
         }

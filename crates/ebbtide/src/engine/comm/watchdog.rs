@@ -138,7 +138,7 @@ impl Watchdog {
             return;
         }
         let state = self.engine.state();
-        let due = watch.wakers.extract_if(.., |(work, _)| all || state.heap.timeline.seen(*work));
+        let due = watch.wakers.extract_if(.., |(work, _)| all || state.timeline.seen(*work));
         let due: Vec<_> = due.collect();
         drop((state, watch));
         due.into_iter().for_each(|(_, waker)| waker.wake());

@@ -1,7 +1,6 @@
 //! The allocator's state at one moment, as plain data.
 
-use crate::history::{Event, Holder, Origin};
-use crate::stats::Stats;
+use super::{Event, Holder, Origin, Stats};
 
 /// Every block and page of a runtime, with the history that led there.
 #[derive(Clone, Debug)]

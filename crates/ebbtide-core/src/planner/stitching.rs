@@ -1,0 +1,160 @@
+//! Making one block of several holes, through a view.
+//!
+//! A view shows whole pages. So such a block is the free *tail* of one page, then wholly free
+//! pages, then the free *head* of another.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use super::{Planner, Step, VIEWS_SEARCHED};
+use crate::blocks::NodeId;
+use crate::heap::Part;
+use crate::pages::{Pages, Piece, ViewId};
+
+/// The largest holes of a list that are looked at, until memory is short.
+const HOLES_SEARCHED: usize = 256;
+/// A smaller hole than this share of the smallest page saves too little to be an end of a block.
+const ENDS_PER_PAGE: u64 = 16;
+
+/// Holes that the request's stream can use, in address order.
+pub(super) struct Holes(pub Vec<Part>);
+
+/// What a new view could use.
+#[derive(Default)]
+pub(super) struct Usable {
+    tail: Option<Part>,
+    whole: Vec<Part>,
+    head: Option<Part>,
+}
+
+pub(super) fn length(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}
+
+impl Holes {
+    fn containing(&self, address: u64) -> Option<&Part> {
+        let hole = self.0.get(self.0.partition_point(|(_, hole)| hole.end <= address));
+        hole.filter(|(_, hole)| hole.start <= address)
+    }
+
+    /// The free run of a view that begins in the first of these pieces and reaches its end.
+    fn free_run<'a>(&'a self, pieces: &'a [Piece]) -> impl Iterator<Item = Part> + 'a {
+        let mut reached = None;
+        pieces.iter().map_while(move |piece| {
+            let home = piece.at_home();
+            if reached.is_some_and(|address| address != piece.address) {
+                return None;
+            }
+            let (id, hole) =
+                self.containing(if reached.is_some() { home.start } else { home.end - 1 })?;
+            let part = hole.start.max(home.start)..hole.end.min(home.end);
+            reached =
+                Some(if part.end == home.end { piece.address + piece.bytes } else { u64::MAX });
+            Some((*id, part))
+        })
+    }
+
+    pub fn usable(&self, pages: &Pages) -> Usable {
+        let mut usable = Usable::default();
+        let (mut tails, mut heads) = (Vec::new(), Vec::new());
+        for (id, hole) in &self.0 {
+            let Some(whole) = pages.whole_part(hole.clone()) else { continue };
+            tails.push((*id, hole.start..whole.start));
+            heads.push((*id, whole.end..hole.end));
+            usable.whole.extend((!whole.is_empty()).then_some((*id, whole)));
+        }
+        let longest = |parts: Vec<Part>| {
+            parts
+                .into_iter()
+                .filter(|part| !part.1.is_empty())
+                .rev()
+                .max_by_key(|part| length(&part.1))
+        };
+        usable.tail = longest(tails);
+        // A view shows a page once.
+        let taken = usable.tail.as_ref().and_then(|(_, tail)| pages.at(tail.start));
+        heads.retain(|(_, head)| taken.as_ref().is_none_or(|(page, _)| page.start != head.start));
+        usable.head = longest(heads);
+        usable
+    }
+}
+
+impl Usable {
+    pub fn bytes(&self) -> u64 {
+        self.tail.iter().chain(&self.whole).chain(&self.head).map(|part| length(&part.1)).sum()
+    }
+
+    /// The tail, whole pages until the head can hold the rest, and the head.
+    pub fn parts(mut self, pages: &Pages, bytes: u64) -> Vec<Part> {
+        // The longest runs are the likeliest to be free again, and the view with them.
+        self.whole.sort_by_key(|(_, run)| Reverse(length(run)));
+        let head = self.head.as_ref().map_or(0, |part| length(&part.1));
+        let mut wanted =
+            bytes.saturating_sub(head + self.tail.as_ref().map_or(0, |part| length(&part.1)));
+        let whole = self.whole.into_iter().map_while(|(id, run)| {
+            let last = (run.start + wanted.checked_sub(1)?).min(run.end - 1);
+            let run = run.start..pages.at(last)?.0.end;
+            wanted = wanted.saturating_sub(length(&run));
+            Some((id, run))
+        });
+        first_bytes(self.tail.into_iter().chain(whole).chain(self.head), bytes)
+    }
+}
+
+fn first_bytes(parts: impl Iterator<Item = (NodeId, Range<u64>)>, mut bytes: u64) -> Vec<Part> {
+    let parts = parts.map_while(|(id, part)| {
+        let taken = length(&part).min(bytes);
+        bytes -= taken;
+        (taken > 0).then_some((id, part.start..part.start + taken))
+    });
+    parts.collect()
+}
+
+impl Planner<'_> {
+    /// A small block is not stitched unless the sizes may mix.
+    pub(super) fn holes(&self) -> Holes {
+        let (blocks, is_usual) = (&self.heap.blocks, !self.attempt.mixes_sizes);
+        let lists = self
+            .list
+            .both()
+            .into_iter()
+            .filter(|list| !(is_usual && (list.is_small() || self.list.is_small())));
+        let lists =
+            lists.flat_map(|list| [Some(list), self.stream.map(|_| blocks.list(list).ready)]);
+        let most = self.window().max(HOLES_SEARCHED);
+        let least = self.heap.policy.granularity / ENDS_PER_PAGE;
+        let ids = lists.flatten().flat_map(|list| blocks.down_to(list, least).take(most));
+        let mut holes: Vec<_> = ids.map(|id| (id, blocks[id].range())).collect();
+        holes.sort_unstable_by_key(|(_, hole)| hole.start);
+        Holes(holes)
+    }
+
+    /// Serves the request from the first-made recent view with a free run that holds it. A new view
+    /// then changes no earlier choice, so a job that repeats needs no more of them.
+    pub(super) fn reuse_view(&mut self) -> Option<Step> {
+        let (views, bytes) = (&self.heap.pages.views, self.request.bytes);
+        views.recent(1).next()?;
+        let holes = self.holes();
+        if holes.0.iter().map(|part| length(&part.1)).sum::<u64>() < bytes {
+            return None;
+        }
+        let starts = views.recent(VIEWS_SEARCHED).flat_map(|(id, view)| {
+            let end = view.pieces.last().map_or(0, |last| last.address + last.bytes);
+            let rests = (0..view.pieces.len()).map(move |first| (id, &view.pieces[first..]));
+            rests.take_while(move |(_, pieces)| end - pieces[0].address >= bytes)
+        });
+        let (mut view, mut pieces) = (ViewId::MAX, None);
+        for (id, rest) in starts {
+            if id < view && holes.free_run(rest).map(|part| length(&part.1)).sum::<u64>() >= bytes {
+                (view, pieces) = (id, Some(rest));
+            }
+        }
+        let pieces = pieces?;
+        let parts = first_bytes(holes.free_run(pieces), bytes);
+        let address = pieces[0].address + (parts[0].1.start - pieces[0].home);
+        let extents = self.heap.carve_all(&parts);
+        let (block, address) =
+            self.heap.stitch(self.timeline, (view, address), &extents, self.request);
+        Some(Step::Done(block, address))
+    }
+}

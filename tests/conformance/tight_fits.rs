@@ -1,0 +1,57 @@
+//! Requests that fit only if idle memory of another pool, stream or size is found.
+
+use ebbtide::sim::Sim;
+use ebbtide::{PoolOptions, Result, Runtime, Stream};
+
+use crate::harness::{MIB, open};
+
+const LIMIT: usize = 1 << 30;
+
+fn open_with_limit() -> Result<(Runtime, Stream)> {
+    open(Runtime::builder().sim(Sim::default()).limit(&LIMIT.to_string()))
+}
+
+#[test]
+fn a_pool_gets_room_from_idle_pages_that_are_larger_than_its_cap() -> Result<()> {
+    let (runtime, a) = open_with_limit()?;
+    drop(a.alloc::<u8>(LIMIT)?);
+    let pool = runtime.pool(PoolOptions::new("small").cap(4 * MIB))?;
+    let _all = pool.alloc::<u8>(&a, 4 * MIB as usize)?;
+    assert!(runtime.stats().reserved_bytes > LIMIT as u64 / 2, "the whole cache went");
+    Ok(())
+}
+
+#[test]
+fn a_small_request_waits_for_another_stream_s_large_hole() -> Result<()> {
+    let (runtime, a) = open_with_limit()?;
+    let (b, hole) = (runtime.stream()?, 5 * MIB as usize);
+    drop(a.alloc::<u8>(LIMIT)?);
+    let (_rest, mut last) = (a.alloc::<u8>(LIMIT - hole)?, a.alloc::<u8>(hole)?);
+    let _gate = a.hold()?;
+    a.fill(&mut last, 1)?;
+    drop(last);
+    b.fill(&mut b.alloc::<u8>(1024)?, 2)
+}
+
+#[test]
+fn small_and_large_blocks_that_are_never_dropped_can_fill_the_limit() -> Result<()> {
+    let (_runtime, a) = open_with_limit()?;
+    let sizes = [LIMIT / 2 + MIB as usize, 1024];
+    let _first = [a.alloc::<u8>(sizes[0])?, a.alloc::<u8>(sizes[1])?];
+    a.alloc::<u8>(LIMIT - sizes[0] - sizes[1]).map(drop)
+}
+
+#[test]
+fn a_request_takes_no_more_of_a_dropped_pool_s_scattered_pages_than_it_needs() -> Result<()> {
+    let (runtime, a) = open(Runtime::builder().sim(Sim::default()).set("page_size", "4MiB"))?;
+    let (pool, page) = (runtime.pool(PoolOptions::new("old").reserve(4800 * MIB))?, 4 << 20);
+    let mut blocks = (0..1200).map(|_| pool.alloc::<u8>(&a, page)).collect::<Result<Vec<_>>>()?;
+    let _gate = a.hold()?;
+    blocks.iter_mut().try_for_each(|block| a.fill(block, 1))?;
+    blocks.retain(|block| (block.address() / page as u64).is_multiple_of(2));
+    drop(pool);
+    let new = runtime.pool(PoolOptions::new("new"))?;
+    let _block = new.alloc::<u8>(&a, 257 * page)?;
+    assert!(new.stats().reserved_bytes < 300 * page as u64, "{:?}", new.stats());
+    Ok(())
+}

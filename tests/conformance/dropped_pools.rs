@@ -139,7 +139,8 @@ fn the_device_stays_under_the_limit_once_a_pool_with_moved_pages_has_gone(t: &Be
 
     let pool = runtime.pool(PoolOptions::new("batch"))?;
     // The wall shares the hole's last page, so the hole cannot grow where it is.
-    let (hole, wall) = (pool.alloc::<u32>(&a, t.words(384) - 64)?, pool.alloc::<u32>(&a, 64)?);
+    let (hole, wall) =
+        (pool.alloc::<u32>(&a, t.words(384) - 64)?, pool.alloc::<u32>(&a, t.words(128))?);
     drop(hole);
     drop((pool.alloc::<u32>(&a, t.words(448))?, wall, pool));
     assert!(runtime.stats().pages_moved > 0);

@@ -16,6 +16,8 @@ suite!(Plan::ranks(2), [host, cuda]:
     an_idle_rank_hears_of_an_abort,
     a_rank_that_leaves_after_its_last_call_fails_nobody,
 );
+// NCCL's shutdown would wait for the other rank.
+suite!(Plan::ranks(2), [host]: a_call_that_needs_a_rank_which_has_left_is_never_queued);
 suite!(Plan::ranks(3), [host, cuda]:
     the_others_can_go_on_sending_when_a_rank_has_left,
     an_abort_stays_within_its_part_of_a_split,
@@ -140,6 +142,22 @@ fn a_rank_that_leaves_after_its_last_call_fails_nobody(t: &Bench) -> Result<()> 
 
 fn a_process_that_exits_with_its_communicator_open_has_not_died(t: &Bench) -> Result<()> {
     outlive_rank_1(t, |_open| t.exit())
+}
+
+fn a_call_that_needs_a_rank_which_has_left_is_never_queued(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let comm = t.join(&runtime)?;
+    if t.rank == 1 {
+        comm.shutdown()?;
+    }
+    t.barrier();
+    if t.rank == 0 {
+        let mut y = ones(&a, 64)?;
+        let message = failure(comm.all_reduce(&a, &mut y, Sum).map(drop)).to_string();
+        assert!(message.contains("rank 1 has left"), "{message}");
+        t.assert_holds(&a, &y, &[1; 64])?;
+    }
+    Ok(())
 }
 
 fn the_others_can_go_on_sending_when_a_rank_has_left(t: &Bench) -> Result<()> {

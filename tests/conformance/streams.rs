@@ -67,7 +67,7 @@ fn accesses_on_different_streams_follow_one_another(t: &Bench) -> Result<()> {
 
 fn pages_stay_mapped_until_the_host_has_seen_their_work_finish(t: &Bench) -> Result<()> {
     let ((runtime, a), words) = (t.open()?, t.words(256));
-    let (mut x, wall) = (a.alloc(words)?, a.alloc::<u32>(t.words(64))?);
+    let (mut x, wall) = (a.alloc(words)?, a.alloc::<u32>(t.words(128))?);
     let gate = a.hold()?;
     a.fill(&mut x, 3)?;
     t.expect(&a, &x, 3)?;

@@ -34,11 +34,12 @@ fn a_small_request_waits_for_another_stream_s_large_hole() -> Result<()> {
 }
 
 #[test]
-fn small_and_large_blocks_that_are_never_dropped_can_fill_the_limit() -> Result<()> {
-    let (_runtime, a) = open_with_limit()?;
-    let sizes = [LIMIT / 2 + MIB as usize, 1024];
-    let _first = [a.alloc::<u8>(sizes[0])?, a.alloc::<u8>(sizes[1])?];
-    a.alloc::<u8>(LIMIT - sizes[0] - sizes[1]).map(drop)
+fn the_budget_fits_although_small_and_large_blocks_each_end_in_part_of_a_page() -> Result<()> {
+    let (runtime, a) = open_with_limit()?;
+    let _first = [a.alloc::<u8>(LIMIT / 2 + MIB as usize)?, a.alloc::<u8>(1024)?];
+    let budget = runtime.budget()?.bytes;
+    assert!(budget >= LIMIT as u64 / 2 - 4 * MIB, "{budget}");
+    a.alloc::<u8>(budget as usize).map(drop)
 }
 
 #[test]

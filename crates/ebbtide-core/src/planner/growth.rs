@@ -156,9 +156,10 @@ impl Planner<'_> {
         Some((id, heap.pages.at(run.end - bytes)?.0.start..run.end))
     }
 
+    /// Whether the request takes the pool beyond both its record and its reservation.
     fn is_rising(&self) -> bool {
         let pool = &self.heap.pools[self.pool];
-        pool.live + self.request.bytes > pool.peaks.record()
+        pool.live + self.request.bytes > pool.peaks.record().max(pool.wanted).max(pool.guaranteed)
     }
 
     /// A view if it saves enough memory, with new pages for what the holes lack; else new pages.

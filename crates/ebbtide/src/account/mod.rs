@@ -83,8 +83,7 @@ impl Runtime {
         let reachable = self.engine.backend.free_bytes()? + stats.reserved_bytes;
         let limit = settings.limit.unwrap_or(u64::MAX);
         let ceiling = reachable.saturating_sub(settings.headroom).min(limit);
-        let kept = self.engine.explain_kept(0);
-        let taken = kept.live_bytes + kept.pinned_bytes + kept.reservation_bytes;
+        let taken = self.engine.taken_bytes();
         let available_bytes = (ceiling - ceiling % self.device().granularity).saturating_sub(taken);
         let transient_bytes = stats.peak_live_bytes.saturating_sub(stats.live_bytes);
         Ok(Budget {

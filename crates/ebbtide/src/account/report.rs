@@ -52,8 +52,8 @@ pub struct Budget {
     /// What a long-lived allocation, such as a KV cache, may safely take: `available_bytes` less
     /// `transient_bytes`.
     pub bytes: u64,
-    /// What could be allocated now, within the limit and leaving the headroom free. Idle memory
-    /// counts, unless a graph pool, a registered pool or a reservation keeps it.
+    /// What could be allocated now, within the limit and leaving the headroom free. Idle pages
+    /// count, unless a graph pool, a registered pool or a reservation keeps them.
     pub available_bytes: u64,
     /// How far live memory has been above its present level since the peaks were last reset.
     pub transient_bytes: u64,

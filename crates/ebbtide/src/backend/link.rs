@@ -29,8 +29,16 @@ impl Operation {
         }
     }
 
+    /// The other end of a send or a receive.
+    pub fn peer(self) -> Option<usize> {
+        match self {
+            Self::Send { to: peer } | Self::Receive { from: peer } => Some(peer),
+            _ => None,
+        }
+    }
+
     pub fn is_point_to_point(self) -> bool {
-        matches!(self, Self::Send { .. } | Self::Receive { .. })
+        self.peer().is_some()
     }
 }
 

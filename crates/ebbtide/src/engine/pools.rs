@@ -163,6 +163,7 @@ impl NamedPool {
         engine.retry_refused()?;
         if self.try_wake(saved.as_ref())? || {
             engine.release_idle(u64::MAX)?;
+            engine.await_page_changes();
             self.try_wake(saved.as_ref())?
         } {
             *saved = None;

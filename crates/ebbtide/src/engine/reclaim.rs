@@ -27,17 +27,24 @@ impl Engine {
         self.state().heap.want(0);
         let released = self.release_idle(u64::MAX)?;
         self.unmap_idle_views(true, Duration::ZERO)?;
-        // Another thread may have taken out pages that this one is expected to have returned.
-        let mut since = None;
-        while self.state().heap.pages_are_changing() && await_others(&mut since) {}
-        Ok(self.explain_kept(released))
-    }
+        self.await_page_changes();
 
-    pub fn explain_kept(&self, released: u64) -> Trimmed {
         let (mut kept, idle) = self.with_heap(Heap::explain_kept);
         kept.released_bytes = released;
         kept.fragmented_bytes += idle;
-        kept
+        Ok(kept)
+    }
+
+    /// Another thread may have taken out pages that this one counts on having been returned.
+    pub(super) fn await_page_changes(&self) {
+        let mut since = None;
+        while self.state().heap.pages_are_changing() && await_others(&mut since) {}
+    }
+
+    /// The reserved bytes that a new block cannot count on.
+    pub fn taken_bytes(&self) -> u64 {
+        let (kept, _) = self.with_heap(Heap::explain_kept);
+        kept.live_bytes + kept.pinned_bytes + kept.reservation_bytes + kept.fragmented_bytes
     }
 
     /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.

@@ -4,8 +4,8 @@ use ebbtide_core::{AccessKind, Span, Stamp};
 
 use super::comm::Turn;
 use super::{Member, Operand, State, StreamState};
+use crate::Result;
 use crate::backend::Call;
-use crate::{Error, Result};
 
 /// Work that is queued in one step.
 pub(super) struct Submission<'a> {
@@ -57,9 +57,6 @@ impl<'a> Submission<'a> {
         self.check_sources(stream, &[])?;
 
         let queued = queue(turns);
-        if let Err(refusal @ (Error::InvalidArgument(_) | Error::Unsupported(_))) = queued {
-            return Err(refusal);
-        }
         // The operands' last use must come before the fence, or a stream that waits for the fence
         // would not be known to follow it.
         accesses.end(turns, queued.is_ok());

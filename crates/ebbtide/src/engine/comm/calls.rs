@@ -10,7 +10,7 @@ use crate::backend::{Call, Operation};
 use crate::engine::capture::Capture;
 use crate::engine::submit::Submission;
 use crate::engine::{Operand, State, StreamState};
-use crate::{Error, FailureCause, Result, lock};
+use crate::{Result, lock};
 
 /// Calls on one communicator that are queued together, with their sizes checked.
 pub(crate) struct Calls<'a> {
@@ -57,11 +57,7 @@ impl Calls<'_> {
 
         let mut turn =
             watchdog.begin_call(self.name(), self.own_name.is_none(), self.calls, None)?;
-        let issued = self.issue(stream, &turn).inspect_err(|error| {
-            if !matches!(error, Error::InvalidArgument(_) | Error::Unsupported(_)) {
-                watchdog.fail(FailureCause::Transport(error.to_string()));
-            }
-        });
+        let issued = self.issue(stream, &turn).inspect_err(|error| _ = turn.fail(error));
         turn.end(None).and(issued).map(|()| turn.id.sequence)
     }
 

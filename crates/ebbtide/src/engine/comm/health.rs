@@ -13,7 +13,7 @@ use ebbtide_core::{CollectiveId, Stamp};
 
 use super::registration::Registered;
 use super::seen::Seen;
-use crate::backend::{Call, Link, Operation};
+use crate::backend::{Call, Link};
 use crate::background::Teardown;
 use crate::engine::failures::{Reach, Spread, Standing};
 use crate::engine::{Engine, State};
@@ -47,6 +47,8 @@ pub(super) struct Watch {
     collectives: u64,
     /// By peer.
     transfers: BTreeMap<usize, u64>,
+    /// The peers that have left, and the calls that each had made.
+    pub departures: Vec<(usize, Tally)>,
     seen: Seen,
     /// A graph of the application's has its calls, so any stream may be running them.
     pub launched_unseen: bool,
@@ -161,15 +163,18 @@ impl Watchdog {
             (held, watch) = (lock(&self.turn), lock(&self.watch));
         }
         self.check_open(&watch)?;
+        if let Some(cause) = watch.outlasts_a_peer(calls) {
+            // In one process, NCCL's kernels would write into memory that the peer has freed.
+            drop((watch, held));
+            return Err(self.fail(cause));
+        }
         let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
         watch.last_sequence += u64::from(numbered);
         watch.calling = Some(Begun { id, first, since: Instant::now() });
         for call in calls.iter().filter(|_| first.is_some()) {
-            match call.operation {
-                Operation::Send { to: peer } | Operation::Receive { from: peer } => {
-                    *watch.transfers.entry(peer).or_default() += 1;
-                }
-                _ => watch.collectives += 1,
+            match call.operation.peer() {
+                Some(peer) => *watch.transfers.entry(peer).or_default() += 1,
+                None => watch.collectives += 1,
             }
         }
         let previous = watch.queued.back().map(|call| call.1);
@@ -327,7 +332,18 @@ impl Watch {
         oldest.map(|call| (call.id, call.since))
     }
 
-    pub fn tally(&self, peer: usize) -> Tally {
+    /// The failure, if the calls so far or the `next` ones need a peer that has left.
+    pub fn outlasts_a_peer(&self, next: &[Call]) -> Option<FailureCause> {
+        let (rank, _) = self.departures.iter().find(|&&(rank, theirs)| {
+            let ours = self.tally(rank);
+            ours.collectives > theirs.collectives
+                || ours.transfers > theirs.transfers
+                || next.iter().any(|call| call.operation.peer().is_none_or(|peer| peer == rank))
+        })?;
+        Some(FailureCause::Transport(format!("rank {rank} has left the communicator")))
+    }
+
+    fn tally(&self, peer: usize) -> Tally {
         let transfers = self.transfers.get(&peer).copied().unwrap_or(0);
         Tally { collectives: self.collectives, transfers }
     }

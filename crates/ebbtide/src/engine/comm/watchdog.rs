@@ -21,6 +21,8 @@ const POLL_AFTER: Duration = Duration::from_millis(50);
 const AWAITED_TICK: Duration = Duration::from_micros(200);
 /// How long calls get to finish after a peer has died or quit, as it may have done its part.
 const AFTER_LOSS: Duration = Duration::from_millis(100);
+/// The longest that a rank which leaves waits for its peers to hear of it.
+const GOODBYE: Duration = Duration::from_millis(500);
 
 impl Watchdog {
     pub(super) fn start(self: &Arc<Self>) -> Result<()> {
@@ -51,7 +53,7 @@ impl Watchdog {
             if watch.closing.is_some() && watch.oldest().is_none() {
                 self.decided.store(true, Ordering::Release);
                 drop(watch);
-                self.say_last_word(0);
+                self.say_goodbye();
                 break self.link.close(self.engine.settings.shutdown_deadline);
             }
             let closing = watch.closing.as_ref().map(|closing| closing.since);
@@ -79,6 +81,17 @@ impl Watchdog {
         closing
     }
 
+    /// Gives the peers time to hear it, or to stop a call that they have made in vain.
+    fn say_goodbye(&self) {
+        self.say_last_word(0);
+        let began = Instant::now();
+        while self.peers.as_ref().is_some_and(|peers| !peers.have_been_told())
+            && began.elapsed() < GOODBYE
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     fn abort_link(&self) {
         self.wake(true);
         self.engine.communicators.stop_failed();
@@ -102,16 +115,13 @@ impl Watchdog {
         if failure.is_some() {
             return failure;
         }
-        let watch = lock(&self.watch);
+        let mut watch = lock(&self.watch);
+        watch.departures = departures;
         let idle = watch.oldest().is_none();
         if let Some((cause, _)) = loss.filter(|(_, since)| idle || since.elapsed() > AFTER_LOSS) {
             return Some(cause);
         }
-        let (rank, _) = departures.into_iter().find(|&(rank, theirs)| {
-            let ours = watch.tally(rank);
-            ours.collectives > theirs.collectives || ours.transfers > theirs.transfers
-        })?;
-        Some(FailureCause::Transport(format!("rank {rank} has left the communicator")))
+        watch.outlasts_a_peer(&[])
     }
 
     /// Why the oldest call will never finish, if that is so.

@@ -23,7 +23,7 @@ pub(crate) struct Bins {
     levels: u64,
     steps: [u64; LEVELS],
     heads: Box<[NodeId; BINS]>,
-    pub blocks: usize,
+    pub blocks: u32,
     pub bytes: u64,
 }
 
@@ -36,23 +36,42 @@ impl Default for Bins {
 impl Bins {
     #[inline]
     pub fn insert(&mut self, space: &mut Space, id: NodeId) {
-        let node = &mut space[id];
-        let bin = bin_of(node.bytes);
-        let next = std::mem::replace(&mut self.heads[bin], id);
-        (node.bin, node.previous, node.next, node.marked) = (bin as u16, NIL, next, false);
-        self.bytes += node.bytes;
+        self.bytes += space[id].bytes;
         self.blocks += 1;
+        self.link(space, id, bin_of(space[id].bytes));
+    }
+
+    #[inline]
+    pub fn remove(&mut self, space: &mut Space, id: NodeId) {
+        self.bytes -= space[id].bytes;
+        self.blocks -= 1;
+        self.unlink(space, id);
+    }
+
+    /// Notes that a listed block has lost `bytes`, and moves it if its bin has changed.
+    #[inline]
+    pub fn shrink(&mut self, space: &mut Space, id: NodeId, bytes: u64) {
+        self.bytes -= bytes;
+        let bin = bin_of(space[id].bytes);
+        if bin != usize::from(space[id].bin) {
+            self.unlink(space, id);
+            self.link(space, id, bin);
+        }
+    }
+
+    #[inline(always)]
+    fn link(&mut self, space: &mut Space, id: NodeId, bin: usize) {
+        let (next, node) = (std::mem::replace(&mut self.heads[bin], id), &mut space[id]);
+        (node.bin, node.previous, node.next, node.marked) = (bin as u16, NIL, next, false);
         space[next].previous = id;
         self.steps[bin / STEPS] |= 1 << (bin % STEPS);
         self.levels |= 1 << (bin / STEPS);
     }
 
-    #[inline]
-    pub fn remove(&mut self, space: &mut Space, id: NodeId) {
+    #[inline(always)]
+    fn unlink(&mut self, space: &mut Space, id: NodeId) {
         let node = &space[id];
         let (previous, next, bin) = (node.previous, node.next, usize::from(node.bin) % BINS);
-        self.bytes -= node.bytes;
-        self.blocks -= 1;
         space[next].previous = previous;
         if previous != NIL {
             space[previous].next = next;
@@ -62,16 +81,6 @@ impl Bins {
         let steps = &mut self.steps[bin / STEPS];
         *steps &= !(u64::from(next == NIL) << (bin % STEPS));
         self.levels &= !(u64::from(*steps == 0) << (bin / STEPS));
-    }
-
-    /// Notes that a listed block has lost `bytes`, and moves it if its bin has changed.
-    #[inline]
-    pub fn shrink(&mut self, space: &mut Space, id: NodeId, bytes: u64) {
-        self.bytes -= bytes;
-        if bin_of(space[id].bytes) != usize::from(space[id].bin) {
-            self.remove(space, id);
-            self.insert(space, id);
-        }
     }
 
     /// A block of at least `bytes`, close to the smallest such.
@@ -136,12 +145,15 @@ impl Bins {
     fn next_bin(&self, bin: usize) -> Option<usize> {
         let level = bin / STEPS % LEVELS;
         let steps = self.steps[level] & (!1 << (bin % STEPS));
-        if steps != 0 {
-            return Some(level * STEPS + steps.trailing_zeros() as usize);
-        }
         let levels = self.levels & (!1 << level);
-        let level = levels.trailing_zeros() as usize;
-        (levels != 0).then(|| level * STEPS + self.steps[level % LEVELS].trailing_zeros() as usize)
+        let above = levels.trailing_zeros() as usize % LEVELS;
+        // Which level it is cannot be predicted, so this takes no branch.
+        let (level, steps) = std::hint::select_unpredictable(
+            steps != 0,
+            (level, steps),
+            (above, self.steps[above] * u64::from(levels != 0)),
+        );
+        (steps != 0).then(|| level * STEPS + steps.trailing_zeros() as usize)
     }
 }
 

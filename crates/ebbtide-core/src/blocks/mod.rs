@@ -24,7 +24,7 @@ use crate::pools::PoolId;
 
 /// Among this many large holes or fewer the lowest is taken, which leaves the top of the heap whole.
 /// Among more, that is slow and no better than the best fit.
-const FEW_HOLES: usize = 64;
+const FEW_HOLES: u32 = 64;
 /// A small block may fill a sliver between large ones of up to this many times its size. Beside
 /// larger ones it would strand too much if it outlived them.
 const MOST_NEIGHBOUR_RATIO: u64 = 16;
@@ -101,7 +101,7 @@ impl Blocks {
     }
 
     /// A block of the list or its ready one, in constant time. It may miss a close fit.
-    #[inline]
+    #[inline(always)]
     pub fn fit(&self, id: ListId, bytes: u64) -> Option<NodeId> {
         let own = &self.list(id).bins;
         let ready = &self.list(self.list(id).ready).bins;
@@ -133,17 +133,16 @@ impl Blocks {
     }
 
     /// The list and the hole that serve a request to a pool's large `list`, in constant time.
-    #[inline]
+    #[inline(always)]
     pub fn place(&self, list: ListId, bytes: u64, small_below: u64) -> Option<(ListId, NodeId)> {
-        if bytes >= small_below {
-            return Some((list, self.fit(list, bytes)?));
-        }
-        if bytes * MOST_NEIGHBOUR_RATIO >= small_below
+        let is_small = bytes < small_below;
+        if is_small
+            && bytes * MOST_NEIGHBOUR_RATIO >= small_below
             && let Some(hole) = self.sliver(list, bytes, small_below)
         {
             return Some((list, hole));
         }
-        Some((list.sized(true), self.fit(list.sized(true), bytes)?))
+        Some((list.sized(is_small), self.fit(list.sized(is_small), bytes)?))
     }
 
     pub fn at_least(&self, list: ListId, bytes: u64) -> impl Iterator<Item = NodeId> {
@@ -155,7 +154,7 @@ impl Blocks {
     }
 
     /// Takes the first `bytes` of a free block off its list.
-    #[inline]
+    #[inline(always)]
     pub fn take_front(&mut self, hole: NodeId, bytes: u64) -> NodeId {
         if self[hole].bytes == bytes {
             self.remove_free(hole);
@@ -189,7 +188,7 @@ impl Blocks {
 
     /// Lists a block as free, merged with its neighbours of that list and of the ready one.
     /// Returns the merged block.
-    #[inline]
+    #[inline(always)]
     pub fn insert_free(
         &mut self,
         id: NodeId,
@@ -225,12 +224,12 @@ impl Blocks {
         self.insert(id, self.list_of(id).ready, None)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove_free(&mut self, id: NodeId) {
         self.lists[self.space[id].list.0 as usize].bins.remove(&mut self.space, id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_if_in(&mut self, id: NodeId, lists: [ListId; 2]) -> Option<(u64, ReadyPart)> {
         let Node { state, list, epoch, ready, .. } = self[id];
         (state == State::Free && (list == lists[0] || list == lists[1])).then(|| {
@@ -280,7 +279,7 @@ impl Blocks {
             self.insert_ready(id);
         }
         let FreeList { queue, bins, .. } = &mut self.lists[list.0 as usize];
-        if queue.len() > 2 * bins.blocks {
+        if queue.len() > 2 * bins.blocks as usize {
             let entry = |id| Reverse((self.space[id].epoch, self.space[id].address, id));
             *queue = bins.at_least(&self.space, 0).map(entry).collect();
         }

@@ -170,7 +170,8 @@ impl Space {
     /// so it can stay in its bin.
     #[inline]
     pub fn split_front(&mut self, id: NodeId, bytes: u64) -> NodeId {
-        let front = self.insert(Node { bytes, right: id, ..self[id] });
+        let front = self.take_spare();
+        self[front] = Node { bytes, right: id, ..self[id] };
         let rest = &mut self[id];
         let left = std::mem::replace(&mut rest.left, front);
         rest.address += bytes;
@@ -222,14 +223,19 @@ impl Space {
         (node.state, node.right) = (State::Unused, spare);
     }
 
-    #[inline]
     pub fn insert(&mut self, node: Node) -> NodeId {
+        let id = self.take_spare();
+        self[id] = node;
+        id
+    }
+
+    #[inline]
+    fn take_spare(&mut self) -> NodeId {
         if self.spare == NIL {
             self.add_spare();
         }
         let id = self.spare;
         self.spare = self[id].right;
-        self[id] = node;
         id
     }
 

@@ -75,7 +75,7 @@ impl Heap {
 
     /// Hands out a block and its address in constant time, if one is at hand. The pool must be
     /// [at hand](Heap::is_at_hand) too, as the default one always is.
-    #[inline]
+    #[inline(never)]
     pub fn allocate(&mut self, timeline: &Timeline, request: &Request) -> Option<(BlockId, u64)> {
         let small_below = self.pools[self.blocks.list(request.list).pool].small_below;
         let (list, hole) = self.blocks.place(request.list, request.bytes, small_below)?;
@@ -85,7 +85,7 @@ impl Heap {
 
     /// Takes back a block that `stream` allocated. One that nothing has tracked goes straight to
     /// that stream's free list.
-    #[inline]
+    #[inline(never)]
     pub fn free(
         &mut self,
         timeline: &Timeline,
@@ -107,7 +107,7 @@ impl Heap {
     }
 
     /// Makes an unlisted block live. It goes to `list` when it is dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hand_out(
         &mut self,
         timeline: &Timeline,
@@ -156,7 +156,7 @@ impl Heap {
     }
 
     /// Counts a block of an awake pool as no longer live.
-    #[inline]
+    #[inline(always)]
     fn count_out(&mut self, id: NodeId, pool: PoolId) {
         let bytes = self.blocks[id].bytes;
         self.pools[pool].live -= bytes;

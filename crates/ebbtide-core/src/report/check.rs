@@ -59,7 +59,7 @@ impl Heap {
                 (&self.blocks.list(list).bins, self.blocks.at_least(list, 0).collect());
             let bytes = ids.iter().map(|&id| self.blocks[id].bytes).sum();
             ensure!(
-                (ids.len(), bytes) == (bins.blocks, bins.bytes),
+                (ids.len(), bytes) == (bins.blocks as usize, bins.bytes),
                 "{list:?} miscounts its blocks"
             );
             for node in ids.iter().map(|&id| &self.blocks[id]) {

@@ -50,7 +50,7 @@ impl Default for Owners {
 }
 
 impl Owners {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, id: NodeId, request: &Request) {
         let Origin { tag, site, .. } = request.origin;
         let slot = (std::ptr::from_ref(site).addr() / 8 + tag.as_ptr().addr()) % RECENT_SITES;

@@ -3,13 +3,13 @@
 
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{Attempt, BlockId, ListId, Mapping, PoolId, Request, Stamp, Step};
+use ebbtide_core::{Attempt, BlockId, Mapping, PoolId, Request, Stamp, Step};
 
 use super::mapping::Mapped;
 use super::reclaim::GRACE;
+use super::storage::Counted;
 use super::{Engine, State, Storage, StreamState};
 use crate::{Element, Error, Result, lock};
 
@@ -23,31 +23,35 @@ impl StreamState {
     #[track_caller]
     #[inline(always)]
     pub fn allocate<T: Element>(self: &Arc<Self>, len: usize) -> Result<(Storage, u64)> {
-        let request = self.engine.request::<T>(self.list, len)?;
-        if self.may_capture.load(Relaxed)
-            && let Some(capture) = self.current_capture()?
-        {
-            return Ok(self.own(capture.allocate(request, self.id)?));
-        }
-        {
-            let state = &mut *self.engine.state();
-            if let Some((block, address)) = state.heap.allocate(&state.timeline, &request) {
-                return Ok((Storage::new(state, self, block), address));
+        let (engine, (requested, bytes)) = (&self.engine, self.engine.sizes::<T>(len)?);
+        let origin = engine.origin(Location::caller());
+        let request = Request { list: self.list, bytes, requested, origin };
+        // The paths meet in plain numbers. Copying larger values out of a `Result` stalls the CPU.
+        let (block, address) = 'served: {
+            if let Some(capture) = self.current_capture()? {
+                break 'served self.own(capture.allocate(request, self.id)?);
             }
-        }
-        Ok(self.own(self.engine.allocate_slowly(&request, Some(self))?))
+            {
+                let state = &mut *engine.state();
+                if let Some((block, address)) = state.heap.allocate(&state.timeline, &request) {
+                    break 'served (Storage::count(state, self, block), address);
+                }
+            }
+            self.own(engine.allocate_slowly(&request, Some(self))?)
+        };
+        Ok((Storage::new(self, block), address))
     }
 
     #[inline]
-    pub(super) fn own(self: &Arc<Self>, (block, address): (BlockId, u64)) -> (Storage, u64) {
-        (Storage::new(&mut self.engine.state(), self, block), address)
+    pub(super) fn own(self: &Arc<Self>, (block, address): (BlockId, u64)) -> (Counted, u64) {
+        (Storage::count(&mut self.engine.state(), self, block), address)
     }
 }
 
 impl Engine {
-    #[track_caller]
+    /// The bytes of `len` elements, and those of their block.
     #[inline]
-    pub(super) fn request<T: Element>(&self, list: ListId, len: usize) -> Result<Request> {
+    pub(super) fn sizes<T: Element>(&self, len: usize) -> Result<(u64, u64)> {
         #[cold]
         fn overflow(len: usize, name: &str) -> Error {
             Error::InvalidArgument(format!("the size of {len} {name} elements overflows"))
@@ -55,12 +59,8 @@ impl Engine {
         let requested = (len as u64).checked_mul(size_of::<T>() as u64);
         // Leaves room to add sizes up without overflow.
         let requested = requested.filter(|&bytes| bytes < 1 << 62);
-        match requested.zip(requested.and_then(|bytes| self.rounding.apply(bytes))) {
-            Some((requested, bytes)) => {
-                Ok(Request { list, bytes, requested, origin: self.origin(Location::caller()) })
-            }
-            None => Err(overflow(len, T::DTYPE.name())),
-        }
+        let sizes = requested.zip(requested.and_then(|bytes| self.rounding.apply(bytes)));
+        sizes.ok_or_else(|| overflow(len, T::DTYPE.name()))
     }
 
     /// Serves a request. `waiter` is the stream to give waits to, if it can take them.

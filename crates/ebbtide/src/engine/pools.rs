@@ -1,9 +1,10 @@
 //! Pools beside the default one: opening and closing them, and their sleep.
 
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
 
-use ebbtide_core::{PoolId, PoolSpec, Refusal};
+use ebbtide_core::{PoolId, PoolSpec, Refusal, Request};
 
 use super::mapping::Mapped;
 use super::{Engine, Operand, State, Storage, StreamState};
@@ -105,20 +106,23 @@ impl NamedPool {
         len: usize,
     ) -> Result<(Storage, u64)> {
         let (engine, capture) = (&self.engine, stream.current_capture()?);
-        let mut request = engine.request::<T>(stream.list, len)?;
+        let ((requested, bytes), origin) =
+            (engine.sizes::<T>(len)?, engine.origin(Location::caller()));
+        let mut request = Request { list: stream.list, bytes, requested, origin };
         if let Some(id) = self.lasting_id.filter(|_| capture.is_none()) {
             let state = &mut *engine.state();
             request.list = state.heap.list(id, Some(stream.id));
             if state.heap.is_at_hand(id)
                 && let Some((block, address)) = state.heap.allocate(&state.timeline, &request)
             {
-                return Ok((Storage::new(state, stream, block), address));
+                return Ok((Storage::new(stream, Storage::count(state, stream, block)), address));
             }
         }
         let open = self.usable()?;
         request.list = engine.state().heap.list(open.id, Some(stream.id));
         let waiter = capture.is_none().then_some(&**stream);
-        let (storage, address) = stream.own(engine.allocate_slowly(&request, waiter)?);
+        let (block, address) = stream.own(engine.allocate_slowly(&request, waiter)?);
+        let storage = Storage::new(stream, block);
         if let Some(capture) = capture {
             capture.note_use(Operand::touching(storage.block))?;
         }

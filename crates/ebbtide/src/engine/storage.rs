@@ -19,15 +19,25 @@ pub(crate) struct Storage {
     lent: AtomicBool,
 }
 
+/// A block that is counted among its stream's buffers, and must become a [`Storage`].
+#[must_use]
+pub(super) struct Counted(BlockId);
+
 impl Storage {
     /// `state` is that of the stream's engine.
     #[inline]
-    pub(super) fn new(state: &mut State, stream: &Arc<StreamState>, block: BlockId) -> Self {
+    pub(super) fn count(state: &mut State, stream: &Arc<StreamState>, block: BlockId) -> Counted {
         let buffers = &mut state.streams[stream.id.index()].buffers;
         if *buffers == 0 {
             std::mem::forget(stream.clone());
         }
         *buffers += 1;
+        Counted(block)
+    }
+
+    /// `stream` is the one that the block was counted for.
+    #[inline]
+    pub(super) fn new(stream: &Arc<StreamState>, Counted(block): Counted) -> Self {
         Self {
             // SAFETY: the shared reference keeps the stream alive while this copy is counted, and
             // only the last copy is ever dropped.

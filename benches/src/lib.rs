@@ -8,7 +8,7 @@ pub mod footprint;
 pub mod measure;
 pub mod report;
 pub mod script;
-mod spread;
+pub mod spread;
 mod table;
 pub mod workloads;
 

@@ -2,9 +2,12 @@
 
 /// A median and the quartiles around it. Of three samples, those are the least and the greatest.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Spread {
+pub struct Spread {
+    /// The middle sample.
     pub median: f64,
+    /// The lower and the upper one.
     pub quartiles: [f64; 2],
+    /// The least and the greatest sample.
     pub range: [f64; 2],
 }
 

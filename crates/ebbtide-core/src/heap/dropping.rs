@@ -216,11 +216,10 @@ impl Heap {
 
     fn insert_dropped(&mut self, timeline: &Timeline, id: NodeId, list: ListId) {
         let is_seen = self.blocking_uses(timeline, id, None).next().is_none();
-        let (list, epoch) = match self.blocks.list(list).stream {
-            // Only the present epoch is sure to come after the waits that ordered the stream.
-            Some(stream) if !is_seen => (list, Some(timeline.now(stream).epoch)),
-            _ => (self.blocks.list(list).ready, None),
-        };
+        // Only the present epoch is sure to come after the waits that ordered the stream. A block that
+        // has finished stays with its stream too, so that placement does not follow the device's pace.
+        let stream = self.blocks.list(list).stream.filter(|_| !is_seen);
+        let epoch = stream.map(|stream| timeline.now(stream).epoch);
         if !self.owners.backtraces.is_empty() {
             self.owners.backtraces.remove(&id);
         }

@@ -16,10 +16,6 @@ __all__ = ["detach_stream", "install", "set_pending_budget", "stats"]
 
 TESTED_TORCH_SERIES = "2.11"
 
-# Smaller than the library's own choice. A KV cache leaves many mid-sized tensors among
-# temporaries, each stranding part of a page, and the extra mapping is paid for once.
-DEFAULT_SETTINGS = {"page_size": "4MiB"}
-
 _plugin: Plugin | None = None
 _settings = ""
 
@@ -32,7 +28,7 @@ def install(*, allow_untested_torch: bool = False, **settings: str | int) -> Non
     Calling again with the same settings does nothing.
     """
     global _plugin, _settings
-    text = _settings_text({**DEFAULT_SETTINGS, **settings})
+    text = _settings_text(settings)
     if _plugin is not None:
         if text != _settings:
             raise RuntimeError(

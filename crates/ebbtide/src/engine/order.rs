@@ -55,7 +55,7 @@ impl Engine {
                     break (ticket, stream.clone());
                 }
             }
-            self.find_event()?;
+            self.find_event(stamp.stream)?;
         };
         let outcome = self.record(RawEvent(ticket.event), &stream);
         let timeline = &mut self.state().timeline;
@@ -100,15 +100,21 @@ impl Engine {
     }
 
     /// Adds to the pool an event whose fence has finished, or else new ones.
-    fn find_event(&self) -> Result<()> {
-        let (made, streams) = {
-            let timeline = &self.state().timeline;
-            (timeline.events().len(), timeline.streams().collect::<Vec<_>>())
-        };
+    fn find_event(&self, wanted_on: StreamId) -> Result<()> {
+        let made = self.state().timeline.events().len();
+        let spare = || self.state().timeline.spare_events();
+        // Other streams are asked last: what is learnt of them at odd moments would move blocks.
+        if made >= EVENTS_BEFORE_POLLING {
+            self.poll_stream(wanted_on)?;
+            if spare() >= made / 4 {
+                return Ok(());
+            }
+        }
+        let streams: Vec<_> = self.state().timeline.streams().collect();
         if made >= EVENTS_BEFORE_POLLING {
             streams.iter().try_for_each(|&stream| self.poll_stream(stream))?;
             // Enough to pay for having asked every stream.
-            if self.state().timeline.spare_events() > streams.len() / 8 {
+            if spare() > streams.len() / 8 {
                 return Ok(());
             }
         }

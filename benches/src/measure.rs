@@ -21,7 +21,7 @@ const MOST_WARM_PASSES: usize = 200;
 pub struct Effort {
     /// How many times a workload is played on a new, empty allocator.
     pub first_passes: usize,
-    /// Warm passes go on until they have taken this long, and there are at least three.
+    /// Warm passes go on until they have taken this long, and until `settled_passes`.
     pub warm_time: Duration,
     /// The settled peak is read after this many passes, however fast the allocator is.
     pub settled_passes: usize,
@@ -84,19 +84,12 @@ pub fn measure<A: Allocator>(
             free_before.zip(free_bytes()?).map(|(before, now)| before.saturating_sub(now));
 
         let mut peaks = vec![reserved.peak];
-        let mut next_pass = || {
-            let time = pass(allocator, players)?;
-            peaks.push(allocator.reserved()?.peak);
-            anyhow::Ok(time.as_nanos() as f64 / workload.operations() as f64)
-        };
         let (mut warm, warming) = (Vec::new(), Instant::now());
-        while warm.len() < 3
+        while warm.len() < (effort.settled_passes - 1).max(3)
             || (warm.len() < MOST_WARM_PASSES && warming.elapsed() < effort.warm_time)
         {
-            warm.push(next_pass()?);
-        }
-        for _ in 1 + warm.len()..effort.settled_passes {
-            next_pass()?;
+            warm.push(pass(allocator, players)?.as_nanos() as f64 / workload.operations() as f64);
+            peaks.push(allocator.reserved()?.peak);
         }
 
         let (first_ms, warm_ns) = (Spread::of(&first_passes_ms), Spread::of(&warm));

@@ -206,5 +206,7 @@ fn a_split_orders_ranks_by_key_and_leaves_out_those_with_no_colour(t: &Bench) ->
         t.assert_holds(&a, &part.all_gather(&a, &ours, a.alloc(2)?)?.wait(&a)?, &[2, 0])?;
         part.shutdown()?;
     }
+    // Where ranks share a context, a kernel that waited for the others would block their shutdown.
+    t.barrier();
     t.assert_holds(&a, &comm.all_gather(&a, &ours, a.alloc(3)?)?.wait(&a)?, &[0, 1, 2])
 }

@@ -22,6 +22,12 @@ pub(super) fn capture_of(stream: RawStream) -> Result<Option<Capture>> {
         return Ok(None);
     }
     let (mut status, mut id, mut graph) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
+    // Each allocation asks, and this is the cheaper question.
+    // SAFETY: the stream is alive, and the pointer is valid for the call.
+    unsafe { driver!(cuStreamIsCapturing(stream.cuda(), &mut status)) }?;
+    if status == Status::CU_STREAM_CAPTURE_STATUS_NONE {
+        return Ok(None);
+    }
     // SAFETY: the stream is alive, and the last three results are optional.
     unsafe {
         driver!(cuStreamGetCaptureInfo_v3(

@@ -93,7 +93,7 @@ fn a_workload_that_does_not_fit_fails_the_run_but_not_the_other_workloads() {
         report["workloads"][0]["results"]["ebbtide"]["error"].as_str().unwrap().contains("memory")
     );
     assert!(report["allocators"][0]["traces"].is_null());
-    assert_eq!(report["workloads"][1]["results"]["ebbtide"]["warm_passes"], 3);
+    assert_eq!(report["workloads"][1]["results"]["ebbtide"]["warm_passes"], 9);
 }
 
 #[test]

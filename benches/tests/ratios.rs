@@ -25,21 +25,21 @@ macro_rules! bounds {
 
 // After the first pass, and after all of them.
 bounds! {
-    dynamic_batching: trace("dynamic_batching") => 1.013, 1.016;
-    gpt2_checkpointing: trace("gpt2_checkpointing") => 1.036, 1.045;
-    kv_churn: trace("kv_churn") => 1.030, 1.045;
-    llama8b_serve: trace("llama8b_serve") => 1.026, 1.026;
-    moe_serve: trace("moe_serve") => 1.011, 1.014;
-    resnet50_batches: trace("resnet50_batches") => 1.008, 1.017;
-    rl_episode: trace("rl_episode") => 1.006, 1.008;
-    hf_llama_generate: trace("extra/hf_llama_generate") => 1.055, 1.055;
-    four_streams: generated("4_streams") => 1.002, 1.002;
-    hand_over: generated("hand_over") => 1.153, 1.220;
+    dynamic_batching: trace("dynamic_batching") => 1.006, 1.006;
+    gpt2_checkpointing: trace("gpt2_checkpointing") => 1.035, 1.044;
+    kv_churn: trace("kv_churn") => 1.016, 1.019;
+    llama8b_serve: trace("llama8b_serve") => 1.007, 1.007;
+    moe_serve: trace("moe_serve") => 1.011, 1.011;
+    resnet50_batches: trace("resnet50_batches") => 1.005, 1.008;
+    rl_episode: trace("rl_episode") => 1.011, 1.012;
+    hf_llama_generate: trace("extra/hf_llama_generate") => 1.007, 1.008;
+    four_streams: generated("4_streams") => 1.004, 1.004;
+    hand_over: generated("hand_over") => 1.081, 1.095;
     few_holes: generated("100_holes") => 4.098, 4.098;
-    many_holes: generated("100000_holes") => 1.050, 1.050;
-    survivors: generated("survivors") => 1.857, 1.857;
-    mixed_survivors: generated("mixed_survivors") => 1.826, 1.826;
-    random_lifetimes: generated("random_lifetimes") => 1.195, 1.195;
+    many_holes: generated("100000_holes") => 1.038, 1.038;
+    survivors: generated("survivors") => 1.013, 1.013;
+    mixed_survivors: generated("mixed_survivors") => 1.003, 1.003;
+    random_lifetimes: generated("random_lifetimes") => 1.141, 1.144;
 }
 
 fn trace(name: &str) -> Workload {

@@ -36,6 +36,7 @@ impl Clock {
         self.get(stamp.stream) >= stamp.epoch
     }
 
+    #[inline]
     pub fn advance(&mut self, stamp: Stamp) {
         match self.place(stamp.stream) {
             Ok(place) => self.0[place].epoch = stamp.epoch.max(self.0[place].epoch),
@@ -44,6 +45,11 @@ impl Clock {
     }
 
     /// Keeps its storage, so that pooled fences allocate nothing.
+    pub fn copy_from(&mut self, other: &Self) {
+        self.0.clone_from(&other.0);
+    }
+
+    #[inline]
     pub fn retain(&mut self, mut keep: impl FnMut(Stamp) -> bool) {
         self.0.retain(|&stamp| keep(stamp));
     }

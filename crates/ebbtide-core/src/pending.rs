@@ -3,7 +3,7 @@
 //! Each waits in a queue for one stream that blocks it, in the order of its last use there. When a
 //! clock advances, only the front of a queue needs a look, however long it is.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::blocks::{ListId, NodeId};
@@ -16,17 +16,10 @@ pub(crate) type Queue = (ListId, StreamId);
 /// A block's place. Blocks of one epoch keep the order of their drops, so that a job repeats exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Entry {
-    queue: Queue,
     epoch: u64,
     /// Its place among all drops.
     pub number: u64,
     pub id: NodeId,
-}
-
-impl Entry {
-    fn last(queue: Queue, epoch: u64) -> Self {
-        Self { queue, epoch, number: u64::MAX, id: NodeId::MAX }
-    }
 }
 
 /// What the tracker knew of a block when it was dropped.
@@ -39,7 +32,8 @@ pub(crate) struct Dropped {
 /// The queues of one pool.
 #[derive(Default)]
 pub(crate) struct Pending {
-    entries: BTreeSet<Entry>,
+    /// None is empty.
+    queues: BTreeMap<Queue, BTreeSet<Entry>>,
     pub bytes: u64,
     /// Covers every block's last uses.
     pub latest_uses: Clock,
@@ -60,32 +54,53 @@ impl Pending {
 
     pub fn push(&mut self, list: ListId, blocking_use: Stamp, number: u64, id: NodeId) {
         let Stamp { stream, epoch } = blocking_use;
-        self.entries.insert(Entry { queue: (list, stream), epoch, number, id });
+        self.queues.entry((list, stream)).or_default().insert(Entry { epoch, number, id });
     }
 
-    pub fn remove(&mut self, entry: Entry) {
-        self.entries.remove(&entry);
+    pub fn remove(&mut self, queue: Queue, entry: Entry) {
+        self.take(queue, |entries| entries.take(&entry));
+    }
+
+    /// Takes a queue's oldest block, if it is blocked by work up to `epoch`.
+    pub fn pop(&mut self, queue: Queue, epoch: u64) -> Option<Entry> {
+        self.take(queue, |entries| {
+            (entries.first()?.epoch <= epoch).then(|| entries.pop_first())?
+        })
+    }
+
+    fn take(
+        &mut self,
+        queue: Queue,
+        choose: impl FnOnce(&mut BTreeSet<Entry>) -> Option<Entry>,
+    ) -> Option<Entry> {
+        let entries = self.queues.get_mut(&queue)?;
+        let taken = choose(entries);
+        if entries.is_empty() {
+            self.queues.remove(&queue);
+        }
+        taken
     }
 
     /// The first queue after `queue` that holds a block, or the first of all.
     pub fn queue_after(&self, queue: Option<Queue>) -> Option<Queue> {
-        let start = queue.map_or(Unbounded, |queue| Excluded(Entry::last(queue, u64::MAX)));
-        self.entries.range((start, Unbounded)).next().map(|entry| entry.queue)
+        self.queues
+            .range((queue.map_or(Unbounded, Excluded), Unbounded))
+            .next()
+            .map(|(&queue, _)| queue)
     }
 
     pub fn queues(&self) -> impl Iterator<Item = Queue> {
-        std::iter::successors(self.queue_after(None), |&queue| self.queue_after(Some(queue)))
+        self.queues.keys().copied()
     }
 
     /// A queue's blocks that are blocked by work up to `epoch`, oldest first.
     pub fn up_to(&self, queue: Queue, epoch: u64) -> impl Iterator<Item = Entry> {
-        self.entries
-            .range(Entry { queue, epoch: 0, number: 0, id: 0 }..=Entry::last(queue, epoch))
-            .copied()
+        let entries = self.queues.get(&queue).into_iter().flatten().copied();
+        entries.take_while(move |entry| entry.epoch <= epoch)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Entry> {
-        self.entries.iter().copied()
+        self.queues.values().flatten().copied()
     }
 }
 
@@ -101,7 +116,10 @@ mod tests {
         }
         assert!(pending.queues().eq([(list, a), (list, b)]));
         assert!(pending.up_to((list, b), 6).map(|entry| entry.id).eq([3, 4]));
-        pending.remove(pending.iter().min().unwrap());
+        assert_eq!(
+            [6, 7].map(|epoch| pending.pop((list, a), epoch).map(|entry| entry.id)),
+            [None, Some(2)]
+        );
         assert!(pending.queues().eq([(list, b)]));
     }
 }

@@ -48,11 +48,12 @@ const SMALL_BELOW: u64 = 4 << 20;
 const FEWEST_PAGES_FOR_TWO_SIZES: u64 = 128;
 
 /// Driver time follows the number of pages, and each hole strands about one page. So pages grow
-/// with their pool, and a hole costs it about 0.3%.
-const PAGES_PER_POOL: u64 = 320;
+/// with their pool, and a hole costs it about 0.4%. Sizing them by the request does no better.
+const PAGES_PER_POOL: u64 = 256;
 const USUAL_PAGES: RangeInclusive<u64> = 8 << 20..=128 << 20;
-/// While buffers are made and hardly any dropped, as when weights load, there are few holes.
-const LOADING_PAGE: u64 = 32 << 20;
+/// While buffers are made and hardly any dropped, as when weights load, there are few holes, and
+/// pages are this many times larger.
+const LOADING_FACTOR: u64 = 4;
 const LOADING_ALLOCATIONS_PER_FREE: u64 = 8;
 /// A small pool gets pages of at most this fraction of it, so that it strands little too.
 const FEWEST_PAGES: u64 = 32;
@@ -70,10 +71,9 @@ impl Policy {
     /// more than `most`.
     pub(crate) fn page_for(&self, pool_bytes: u64, most: u64, stats: &Stats) -> u64 {
         self.page_size.unwrap_or_else(|| {
-            let usual = match stats.frees < stats.allocations / LOADING_ALLOCATIONS_PER_FREE {
-                true => LOADING_PAGE.max(pool_bytes / PAGES_PER_POOL),
-                false => *USUAL_PAGES.start().max(&(pool_bytes / PAGES_PER_POOL)),
-            };
+            let is_loading = stats.frees < stats.allocations / LOADING_ALLOCATIONS_PER_FREE;
+            let usual = (pool_bytes / PAGES_PER_POOL).max(*USUAL_PAGES.start());
+            let usual = if is_loading { usual * LOADING_FACTOR } else { usual };
             let bytes = usual.min(*USUAL_PAGES.end()).min(pool_bytes / FEWEST_PAGES).min(most);
             (bytes / self.granularity).max(1) * self.granularity
         })

@@ -138,6 +138,7 @@ impl Pool {
         std::iter::once(self.ready).chain(self.by_stream.values().copied())
     }
 
+    #[inline]
     pub fn check_awake(&self) -> Result<(), Refusal> {
         match self.phase {
             Phase::Awake => Ok(()),
@@ -145,6 +146,7 @@ impl Pool {
         }
     }
 
+    #[inline]
     pub fn check_usable(&self) -> Result<(), Refusal> {
         match self.retired {
             true => Err(Refusal::Retired(self.spec.name.clone())),

@@ -231,7 +231,8 @@ impl Timeline {
 
     /// Whether a wait for the ticket would put `stream` behind one more send or receive.
     pub fn leads_to_transfer(&self, stream: StreamId, ticket: &Ticket) -> bool {
-        self.adds_transfer(stream, self.slots[ticket.slot].clock.stamps())
+        !self.transfers.is_empty()
+            && self.adds_transfer(stream, self.slots[ticket.slot].clock.stamps())
     }
 
     fn adds_transfer(&self, stream: StreamId, mut work: impl Iterator<Item = Stamp>) -> bool {
@@ -273,8 +274,8 @@ impl Timeline {
         line.calls += 1;
         slot.claims = 1;
         line.clock.retain(|work| self.host[work.stream.index()] < work.epoch);
-        slot.clock.retain(|_| false);
-        slot.clock.extend(line.clock.stamps().chain([stamp]));
+        slot.clock.copy_from(&line.clock);
+        slot.clock.advance(stamp);
         Some(Ticket { slot: index, stamp, event: slot.event })
     }
 
@@ -289,8 +290,11 @@ impl Timeline {
         self.slots[ticket.slot].claims += 1;
         // Threads that fence one stream can arrive here out of order.
         let fences = &mut self.lines[ticket.stamp.stream.index()].fences;
-        let place = fences.partition_point(|&(epoch, _)| epoch < ticket.stamp.epoch);
-        fences.insert(place, (ticket.stamp.epoch, ticket.slot));
+        let later = fences.iter().rev().take_while(|fence| fence.0 >= ticket.stamp.epoch).count();
+        match later {
+            0 => fences.push_back((ticket.stamp.epoch, ticket.slot)),
+            _ => fences.insert(fences.len() - later, (ticket.stamp.epoch, ticket.slot)),
+        }
     }
 
     /// The earliest listed fence that covers the work.
@@ -342,6 +346,7 @@ impl Timeline {
 
     fn first_fence_covering(&self, stamp: Stamp) -> Option<(u64, usize)> {
         let fences = &self.lines[stamp.stream.index()].fences;
+        fences.back().filter(|newest| newest.0 >= stamp.epoch)?;
         fences.get(fences.partition_point(|&(epoch, _)| epoch < stamp.epoch)).copied()
     }
 

@@ -74,7 +74,7 @@ impl Stream {
     /// Allocates `len` elements with unspecified contents, aligned to 256 bytes or better.
     ///
     /// The buffer can be used on this stream at once, also through its bare address. The host
-    /// does not wait for the device.
+    /// waits for the device only when memory or addresses have run out.
     #[track_caller]
     #[inline]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {

@@ -1,5 +1,7 @@
 //! Free blocks by size, in two levels of bitmaps as in TLSF: a good fit in constant time.
 
+use std::hint::select_unpredictable;
+
 use super::space::{NIL, NodeId, Space};
 use crate::policy::ALIGNMENT;
 
@@ -96,16 +98,16 @@ impl Bins {
     /// The lowest block of at least `bytes`.
     #[inline]
     pub fn lowest_fit(&self, space: &Space, bytes: u64) -> Option<NodeId> {
-        let (mut lowest, mut address, mut bin) = (None, u64::MAX, Some(bin_of(bytes)));
+        let (mut lowest, mut bin) = ((u64::MAX, NIL), Some(bin_of(bytes)));
         while let Some(at) = bin {
             for id in self.blocks_in(space, at) {
-                if space[id].bytes >= bytes && space[id].address < address {
-                    (lowest, address) = (Some(id), space[id].address);
-                }
+                let node = &space[id];
+                let is_better = (node.bytes >= bytes) & (node.address < lowest.0);
+                lowest = select_unpredictable(is_better, (node.address, id), lowest);
             }
             bin = self.next_bin(at);
         }
-        lowest
+        (lowest.1 != NIL).then_some(lowest.1)
     }
 
     /// The blocks of at least `bytes`, roughly from the smallest up.
@@ -148,7 +150,7 @@ impl Bins {
         let levels = self.levels & (!1 << level);
         let above = levels.trailing_zeros() as usize % LEVELS;
         // Which level it is cannot be predicted, so this takes no branch.
-        let (level, steps) = std::hint::select_unpredictable(
+        let (level, steps) = select_unpredictable(
             steps != 0,
             (level, steps),
             (above, self.steps[above] * u64::from(levels != 0)),

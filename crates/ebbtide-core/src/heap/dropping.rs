@@ -11,6 +11,7 @@ use crate::tracker::{AccessKind, BlockId, Tracker};
 
 impl Heap {
     /// Fails unless the block has memory behind it.
+    #[inline]
     pub fn check_usable(&self, block: BlockId) -> Result<(), Refusal> {
         if self.blocks[block.0].state != State::Live {
             return Err(Refusal::Revoked);
@@ -19,6 +20,7 @@ impl Heap {
     }
 
     /// Gives a usable block its record in the tracker, if it has none.
+    #[inline]
     pub fn track(&mut self, tracker: &mut Tracker, block: BlockId) -> Result<(), Refusal> {
         self.check_usable(block).map(|()| self.start_tracking(tracker, block))
     }
@@ -144,7 +146,8 @@ impl Heap {
         }
         self.pools.drain_later(pool_id);
 
-        let list = self.blocks[id].list;
+        let pool = &self.pools[pool_id];
+        let list = if pool.spec.symmetric { pool.ready } else { self.blocks[id].list };
         let Some(blocking_use) = self.blocking_uses(timeline, id, self.home_of(id)).next() else {
             self.log_immediate_free(timeline, id);
             return self.insert_dropped(timeline, id, list);
@@ -189,25 +192,19 @@ impl Heap {
             last = Some(queue);
             let home = self.blocks.list(list).stream;
             let passed = timeline.passed(home, blocker);
-            while let Some(entry @ Entry { id, number, .. }) =
-                { self.pools[pool].pending.up_to(queue, passed).next() }
-            {
+            while let Some(Entry { id, number, .. }) = self.pools[pool].pending.pop(queue, passed) {
                 let another = self.blocking_uses(timeline, id, home).next();
                 match another {
-                    Some(work) => {
-                        self.pools[pool].pending.remove(entry);
-                        self.pools[pool].pending.push(list, work, number, id);
-                    }
-                    None => self.end_pending(timeline, entry, list),
+                    Some(work) => self.pools[pool].pending.push(list, work, number, id),
+                    None => self.end_pending(timeline, id, list),
                 }
             }
         }
     }
 
-    /// Frees a pending block into the list of a stream that is ordered after all its uses.
-    pub(crate) fn end_pending(&mut self, timeline: &Timeline, entry: Entry, list: ListId) {
-        let (id, pool) = (entry.id, self.blocks.list(list).pool);
-        self.pools[pool].pending.remove(entry);
+    /// Frees a block that has left its queue, into the list of a stream that follows all its uses.
+    pub(crate) fn end_pending(&mut self, timeline: &Timeline, id: NodeId, list: ListId) {
+        let pool = self.blocks.list(list).pool;
         self.pools[pool].pending.count_out(self.blocks[id].bytes);
         self.stats.pending_bytes -= self.blocks[id].bytes;
         self.log_block(timeline, Action::FreeCompleted, id);

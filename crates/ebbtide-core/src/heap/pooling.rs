@@ -219,9 +219,10 @@ impl Heap {
         ops: Vec<PageOp>,
     ) -> Vec<PageOp> {
         // Blocks dropped since the sleep began have later stamps, but no later work.
-        let pending: Vec<_> = self.pools[id].pending.iter().collect();
-        for entry in pending {
-            self.end_pending(timeline, entry, self.pools[id].ready);
+        while let Some(queue) = self.pools[id].pending.queue_after(None)
+            && let Some(entry) = self.pools[id].pending.pop(queue, u64::MAX)
+        {
+            self.end_pending(timeline, entry.id, self.pools[id].ready);
         }
         for list in self.pools[id].by_stream.values().flat_map(|list| list.both()) {
             self.blocks.move_to_ready(list, u64::MAX, 0);

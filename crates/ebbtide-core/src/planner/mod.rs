@@ -293,7 +293,8 @@ impl<'a> Planner<'a> {
                     let entries = self.heap.pools[pool].pending.up_to(queue, passed);
                     entries.take(window).find(|entry| self.is_usable(entry.id))
                 } {
-                    self.heap.end_pending(self.timeline, entry, own);
+                    self.heap.pools[pool].pending.remove(queue, entry);
+                    self.heap.end_pending(self.timeline, entry.id, own);
                     if let Some(done) = self.fit(self.list) {
                         return Some(done);
                     }

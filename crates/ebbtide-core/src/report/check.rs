@@ -30,7 +30,7 @@ impl Heap {
             "{node:?} leaves a hole"
         );
         ensure!(node.bytes > 0 && node.state != State::Unused, "{node:?} should not be listed");
-        ensure!((node.address | node.bytes) % ALIGNMENT == 0, "{node:?} is misaligned");
+        ensure!((node.address | node.bytes).is_multiple_of(ALIGNMENT), "{node:?} is misaligned");
         if node.state == State::Free {
             let unmerged = left.state == State::Free && left.list == node.list;
             ensure!(!unmerged, "{node:?} should have merged with {left:?}");

@@ -72,7 +72,7 @@ pub enum Action {
     PageCreated,
     /// A page went back to the driver.
     PageReleased,
-    /// A free page left the address given here for the event's.
+    /// Free bytes left the address given here for the event's: for a stitched block, or back home.
     PageMoved(u64),
     /// A collective was queued. The address and bytes are those of its larger operand.
     Collective(CollectiveId),

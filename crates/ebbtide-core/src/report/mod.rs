@@ -183,8 +183,11 @@ impl Heap {
 
     /// Logs the move of each extent `into` a stitched block, or back home.
     pub(crate) fn log_stitching(&mut self, timeline: &Timeline, id: NodeId, into: bool) {
+        if self.history.is_none() {
+            return;
+        }
         let mut in_view = self.blocks[id].address;
-        for extent in self.history.is_some().then(|| self.blocks.extents(id)).unwrap_or_default() {
+        for extent in self.blocks.extents(id) {
             let (home, bytes) = (self.blocks[extent].address, self.blocks[extent].bytes);
             let (from, to) = if into { (home, in_view) } else { (in_view, home) };
             self.log(timeline, Action::PageMoved(from), (to, bytes), self.home_of(id), None);

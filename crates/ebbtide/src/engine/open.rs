@@ -10,8 +10,7 @@ use crate::backend::Backend;
 use crate::locks::{Rank, Ranked, Unlocked};
 use crate::{BackendKind, Error, Result, Settings, lock};
 
-/// Addresses reserved for each byte of the device. Moved pages need new ones while their old ones
-/// wait to be unmapped.
+/// Addresses reserved for each byte of the device. Views need their own, and so does each pool.
 const ADDRESSES_PER_BYTE: u64 = 16;
 /// With less address space than this, a runtime's threads would fail to start.
 const FEWEST_ADDRESSES: u64 = 256 << 20;

@@ -109,6 +109,9 @@ impl Runtime {
     }
 
     /// Waits, at most for the `deadline` setting, until every stream has finished its work so far.
+    ///
+    /// Each stream has that long. Free blocks then merge across streams and sizes, so a job that
+    /// calls this between repeats starts each from the same heap.
     pub fn synchronize(&self) -> Result<()> {
         self.engine.synchronize()
     }

@@ -242,7 +242,9 @@ fn growth_among_holes(count: usize) -> Result<Cost> {
     // With no work queued, the holes would count as finished.
     scene.stream.fill(&mut holes[0], 1)?;
     drop(holes);
-    let (other, mut grown) = (scene.runtime.stream()?, Vec::new());
+    let other = scene.runtime.stream()?;
+    // The first miss queues each hole, which is part of the cost of freeing it.
+    let mut grown = vec![other.alloc::<u8>(8 * MIB)?];
     Cost::of_call(128, || {
         grown.push(other.alloc::<u8>(8 * MIB)?);
         Ok(())

@@ -85,7 +85,7 @@ pub(super) fn fragmentation(
 
 pub(super) fn fragmentation_cure(case: &Case<'_>) -> &'static str {
     if case.is_ours() {
-        "A page moves only when all of it is free. Keep long-lived small buffers in a pool of their own, or lower `page_size`."
+        "A block can be stitched only from whole free pages and two ends. Keep long-lived buffers in a pool of their own, or lower `page_size`."
     } else if case.ledger.device.segments.iter().any(|segment| segment.paged) {
         "Expandable segments are already on. Pad sizes to a few fixed ones, make long-lived tensors first, and allocate from fewer streams, since each has its own cache."
     } else {

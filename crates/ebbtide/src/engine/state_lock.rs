@@ -1,8 +1,9 @@
 //! The lock around the allocator's state.
 //!
-//! It is held for tens of nanoseconds and never across a device call. A sleeping mutex needs an
-//! atomic exchange to unlock, which is a fifth of an allocation's cost, and under contention its
-//! hand-overs cost more than the work. This one unlocks with a plain store, and waiters back off.
+//! The fast path holds it for tens of nanoseconds, and nothing holds it across a device call. A
+//! sleeping mutex needs an atomic exchange to unlock, which is a fifth of an allocation's cost, and
+//! under contention its hand-overs cost more than the work. This one unlocks with a plain store,
+//! and waiters back off.
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;

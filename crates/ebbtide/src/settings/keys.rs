@@ -97,7 +97,7 @@ pub(super) const KEYS: [Key; 12] = [
     ),
     key!(
         deadline,
-        "the longest that a collective, or any wait for the device, may take",
+        "the longest that a collective, or a wait for one stream, may take",
         values::duration,
         show_duration,
         DURATION

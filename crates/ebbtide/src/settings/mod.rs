@@ -36,7 +36,7 @@ pub struct Settings {
     pub(crate) reserve: u64,
     /// `None` lets the allocator choose.
     pub(crate) page_size: Option<u64>,
-    /// `None` never inserts a wait.
+    /// `None` inserts a wait only when memory runs out.
     pub(crate) pending_budget: Option<u64>,
     pub(crate) round_to: u64,
     pub(crate) roundup_power2_divisions: Option<u32>,

@@ -1,7 +1,7 @@
 //! The keys of `PYTORCH_CUDA_ALLOC_CONF`, which people carry over to `EBBTIDE_CONF`.
 
 const ALWAYS_EXPANDS: &str = "ebbtide always maps pages as it grows, so leave it out";
-const NO_SEGMENTS: &str = "ebbtide moves free pages to where they are needed, so leave it out";
+const NO_SEGMENTS: &str = "ebbtide makes a block of several holes if need be, so leave it out";
 const NO_COUNTERPART: &str = "ebbtide has nothing like it, so leave it out";
 const PINNED: &str = "it is for PyTorch's pinned memory, so keep it in PYTORCH_CUDA_ALLOC_CONF";
 

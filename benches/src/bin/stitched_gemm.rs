@@ -17,6 +17,8 @@ const ELEMENTS: usize = SIDE * SIDE;
 const ROUNDS: usize = 15;
 const GEMMS_PER_ROUND: u32 = 10;
 
+type Matrix = Buffer<bf16>;
+
 fn main() -> Result<()> {
     let runtime = Runtime::builder().backend(BackendKind::Cuda).open()?;
     let stream = runtime.stream()?;
@@ -54,7 +56,7 @@ fn from_driver(stream: &Arc<CudaStream>) -> Result<CudaSlice<bf16>> {
 }
 
 /// Three matrices in holes of a quarter of one each, and the blocks that keep the holes apart.
-fn from_holes(stream: &Stream) -> Result<([Buffer<bf16>; 3], Vec<Buffer<bf16>>)> {
+fn from_holes(stream: &Stream) -> Result<([Matrix; 3], Vec<Matrix>)> {
     let pair = |_| Ok((stream.alloc::<bf16>(ELEMENTS / 4)?, stream.alloc(ELEMENTS / 4 + 4096)?));
     let (holes, walls): (Vec<_>, Vec<_>) = (0..48).map(pair).collect::<Result<_>>()?;
     drop(holes);

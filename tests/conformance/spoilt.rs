@@ -211,7 +211,8 @@ fn what_a_failed_launch_wrote_is_an_error(t: &Bench) -> Result<()> {
     failure(a.synchronize());
     t.barrier();
     drop((graph, comm));
-    a.synchronize()?;
+    // The abort happens in the background, and the simulator's waits do not last until then.
+    eventually("the stream drains", || Ok(a.synchronize().is_ok()))?;
     failure(a.read(&y));
     Ok(())
 }

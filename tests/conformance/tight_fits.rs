@@ -56,3 +56,15 @@ fn a_request_takes_no_more_of_a_dropped_pool_s_scattered_pages_than_it_needs() -
     assert!(new.stats().reserved_bytes < 300 * page as u64, "{:?}", new.stats());
     Ok(())
 }
+
+#[test]
+fn the_budget_fits_although_unfinished_holes_lie_between_live_blocks() -> Result<()> {
+    let (runtime, a) = open_with_limit()?;
+    let blocks = (0..512).map(|_| a.alloc::<u8>(MIB as usize));
+    let mut blocks = blocks.collect::<Result<Vec<_>>>()?;
+    blocks.retain(|block| (block.address() / MIB).is_multiple_of(2));
+    drop(a.alloc::<u8>(LIMIT / 4)?);
+    let available = runtime.budget()?.available_bytes;
+    assert!(available >= LIMIT as u64 / 2 - 16 * MIB, "{available}");
+    a.alloc::<u8>(available as usize).map(drop)
+}

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use super::paging::Part;
 use super::{Heap, Request};
+use crate::blocks::ListId;
 use crate::clock::Stamp;
 use crate::pages::PageOp;
 use crate::planner::VIEWS_SEARCHED;
@@ -165,6 +166,28 @@ impl Heap {
     /// Whether some thread is mapping or unmapping pages.
     pub fn pages_are_changing(&self) -> bool {
         self.pages.are_changing()
+    }
+
+    /// The reserved bytes that a new block cannot count on, even once all work has finished.
+    pub fn taken_bytes(&self) -> u64 {
+        let lending = self.pools.ids().filter(|&id| self.pools[id].lends());
+        let unpromised = lending.filter(|&id| self.pools[id].guaranteed == 0);
+        self.stats.reserved_bytes - unpromised.map(|id| self.unoccupied_bytes(id)).sum::<u64>()
+    }
+
+    /// The bytes of a pool's pages that have no live block.
+    fn unoccupied_bytes(&self, pool: PoolId) -> u64 {
+        let (blocks, pool) = (&self.blocks, &self.pools[pool]);
+        let free = pool.lists().flat_map(ListId::both).flat_map(|list| blocks.at_least(list, 0));
+        let pending = pool.pending.iter().flat_map(|entry| match blocks[entry.id].is_stitched() {
+            true => blocks.extents(entry.id),
+            false => vec![entry.id],
+        });
+        let mut holes: Vec<_> = free.chain(pending).map(|id| blocks[id].range()).collect();
+        holes.sort_unstable_by_key(|hole| hole.start);
+        let runs = holes.chunk_by(|below, above| below.end == above.start);
+        let whole = runs.filter_map(|run| self.pages.whole_part(run[0].start..run.last()?.end));
+        whole.map(|pages| pages.end - pages.start).sum()
     }
 
     /// Says why each reserved byte is still held. Idle pages that nothing holds come second.

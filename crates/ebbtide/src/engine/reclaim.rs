@@ -43,8 +43,7 @@ impl Engine {
 
     /// The reserved bytes that a new block cannot count on.
     pub fn taken_bytes(&self) -> u64 {
-        let (kept, _) = self.with_heap(Heap::explain_kept);
-        kept.live_bytes + kept.pinned_bytes + kept.reservation_bytes + kept.fragmented_bytes
+        self.state().heap.taken_bytes()
     }
 
     /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.

@@ -49,7 +49,7 @@ impl Heap {
             policy.page_for(request.bytes, u64::MAX, &planner.heap.stats)
         };
         let exact = missing.next_multiple_of(policy.granularity);
-        let step = planner.site(&Holes(Vec::new()), exact).and_then(|site| {
+        let step = planner.site(&Holes(Vec::new()), exact, false).and_then(|site| {
             let sizes = policy.cut_into_pages(missing, page, planner.room().min(exact))?;
             Some(Step::Map(planner.heap.begin_growth(list, site.gap.start, &sizes)))
         });
@@ -165,7 +165,7 @@ impl Planner<'_> {
     /// A view if it saves enough memory, with new pages for what the holes lack; else new pages.
     pub(super) fn map(&mut self) -> Option<Step> {
         let (holes, bytes) = (self.holes(), self.request.bytes);
-        let (usable, site) = (holes.usable(&self.heap.pages), self.site(&holes, bytes));
+        let (usable, site) = (holes.usable(&self.heap.pages), self.site(&holes, bytes, true));
         let extended = site.as_ref().map_or(0, |site| site.hole);
         let price = Policy::price_of_view(bytes, self.heap.pools[self.pool].reserved);
         let is_worthless =
@@ -190,13 +190,13 @@ impl Planner<'_> {
             missing if missing.next_multiple_of(self.heap.policy.granularity) > self.room() => {
                 return None;
             }
-            missing => self.site(&holes, missing).and_then(|site| self.grow(site, missing)),
+            missing => self.site(&holes, missing, false).and_then(|site| self.grow(site, missing)),
         };
         step.or_else(|| {
             if !std::mem::replace(&mut self.attempt.freed_addresses, true) {
                 return Some(Step::FreeAddresses);
             }
-            self.site(&holes, bytes).and_then(|site| self.grow(site, bytes - extended))
+            self.site(&holes, bytes, true).and_then(|site| self.grow(site, bytes - extended))
         })
     }
 
@@ -214,8 +214,9 @@ impl Planner<'_> {
     }
 
     /// Where pages for `bytes` go: after the largest hole that has vacant addresses above it, or
-    /// where the pool last grew, or else in a run of their own.
-    fn site(&self, holes: &Holes, bytes: u64) -> Option<Site> {
+    /// where the pool last grew, or else in a run of their own. The hole is a part of
+    /// `bytes` only `with_hole`.
+    fn site(&self, holes: &Holes, bytes: u64, with_hole: bool) -> Option<Site> {
         let Heap { blocks, pages, pools, policy, .. } = &*self.heap;
         let (pool, own) = (&pools[self.pool], [self.list, blocks.list(self.list).ready]);
         let top = pool.tops[usize::from(self.list.is_small())];
@@ -230,8 +231,8 @@ impl Planner<'_> {
                 .map(|id| &blocks[id])
                 .filter(|node| node.state == State::Free && own.contains(&node.list));
             let hole = hole.map_or(0, |node| node.bytes);
-            ((below.is_some() || gap.start == top) && hole + length(&gap) >= bytes)
-                .then_some(Site { gap, hole })
+            let fits = u64::from(with_hole) * hole + length(&gap) >= bytes;
+            ((below.is_some() || gap.start == top) && fits).then_some(Site { gap, hole })
         });
         sites.max_by_key(|site| site.hole).or_else(|| {
             let gap = pages.gaps.largest().filter(|gap| length(gap) >= bytes)?;

@@ -138,6 +138,39 @@ fn a_view_begins_in_the_tail_of_a_page_and_ends_in_the_head_of_another() {
 }
 
 #[test]
+fn the_pages_that_a_view_lacks_go_where_all_of_them_fit() {
+    let (mut s, [a, _]) = scene(32, 32);
+    let [hole, gap, _] = [8, 4, 16].map(|mib| s.alloc(a, mib));
+    s.free(gap);
+    finish(&mut s.timeline, a);
+    assert_eq!(s.trim(), [[8]]);
+    s.free(hole);
+    s.alloc(a, 16);
+    assert_eq!(s.calls, [Create(vec![28, 32]), View(vec![0, 4, 28, 32])]);
+}
+
+#[test]
+fn a_reservation_does_not_run_from_a_short_gap_into_the_pages_above() {
+    let (mut s, [a, _]) = scene(1024, 32);
+    let [hole, gap, _] = [8, 8, 4].map(|mib| s.alloc(a, mib));
+    s.free(gap);
+    finish(&mut s.timeline, a);
+    s.trim();
+    s.free(hole);
+    let last_growth = s.alloc(a, 12);
+    s.free(last_growth);
+    finish(&mut s.timeline, a);
+    s.heap.level(&s.timeline);
+    let (list, origin) = (s.heap.list(s.pool, None), Origin::new(Location::caller(), "", None));
+    let request = Request { list, bytes: 24 * MIB, requested: 24 * MIB, origin };
+    let Some(Step::Map(mapping)) = s.heap.next_step_to_reserve(&s.timeline, &request) else {
+        panic!("there is room");
+    };
+    let homes: Vec<_> = mapping.ops.iter().map(|op| op.addresses[0] / MIB).collect();
+    assert!(!homes.contains(&16), "{homes:?}");
+}
+
+#[test]
 fn the_heap_is_one_hole_again_once_it_is_empty() {
     let (mut s, [a, _]) = scene(1024, 32);
     let [wall, top] = s.make_holes(a);

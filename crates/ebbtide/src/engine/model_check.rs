@@ -10,6 +10,7 @@
 
 mod calls;
 mod graphs;
+mod poison;
 mod sleep;
 
 use std::cell::Cell;
@@ -196,6 +197,22 @@ fn streams_can_end_and_begin_while_others_take_their_blocks() {
         let waiter = runtime.clone();
         let wait = Box::new(move || waiter.synchronize().unwrap());
         vec![short_lived(runtime.clone()), short_lived(runtime.clone()), wait]
+    });
+}
+
+#[test]
+fn a_lent_buffer_can_be_dropped_while_the_last_one_ends_their_stream() {
+    explore(|runtime, _| {
+        let (owner, user) = (runtime.stream()?, runtime.stream()?);
+        // Few schedules run all of one drop in the middle of the other.
+        for _ in 0..16 {
+            let home = owner.for_untracked_use();
+            let (lent, last) = (home.alloc::<u8>(1)?, home.alloc::<u8>(1)?);
+            lent.record_stream(&user)?;
+            drop(home);
+            both(|| drop(lent), || drop(last));
+        }
+        Ok(())
     });
 }
 

@@ -55,8 +55,8 @@ impl Storage {
     /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
     /// be a later one all the same.
     #[cold]
-    fn fence_kept_streams(&self, kept_streams: Vec<Arc<StreamState>>) {
-        for user in kept_streams.iter().filter(|_| self.stream.is_for_untracked_use()) {
+    fn fence_kept_streams(kept_streams: Vec<Arc<StreamState>>, is_untracked: bool) {
+        for user in kept_streams.iter().filter(|_| is_untracked) {
             let _ = user.engine.fence_now(user.id);
         }
     }
@@ -78,13 +78,15 @@ impl Drop for Storage {
         let mut state = self.stream.engine.state();
         let State { heap, timeline, tracker, .. } = &mut *state;
         heap.free(timeline, tracker, self.block, self.stream.id);
-        let kept_streams = lent.then(|| state.kept_streams.remove(self.block));
+        let kept = lent
+            .then(|| (state.kept_streams.remove(self.block), self.stream.is_for_untracked_use()));
         let buffers = &mut state.streams[self.stream.id.index()].buffers;
         *buffers -= 1;
         let last = *buffers == 0;
+        // Unless this is the last, another thread can free the stream from here on.
         drop(state);
-        if let Some(kept_streams) = kept_streams {
-            self.fence_kept_streams(kept_streams);
+        if let Some((kept_streams, is_untracked)) = kept {
+            Self::fence_kept_streams(kept_streams, is_untracked);
         }
         if last {
             // SAFETY: this gives up the shared reference, which no other copy is left to use. A

@@ -7,7 +7,7 @@ use ebbtide::{
     CommId, Communicator, PoolOptions, Reduce, Registration, Result, Runtime, Sleep, Stream,
 };
 
-use crate::harness::{MIB, alone, check_sim, empty_after_foreign_graphs, eventually};
+use crate::harness::{MIB, alone, check_sim, empty, empty_after_foreign_graphs, eventually};
 
 const WORDS_IN_A_MIB: usize = MIB as usize / 4;
 
@@ -151,4 +151,31 @@ fn a_page_that_the_driver_would_not_take_back_still_counts_against_the_limit() -
         }
     }
     panic!("the trim released no page");
+}
+
+#[test]
+fn a_dropped_pool_keeps_the_addresses_that_a_failed_wake_left_mapped() -> Result<()> {
+    let mut refusals = 0;
+    for nth in 1.. {
+        let sim = Sim::builder().capacity(16 * MIB).build();
+        let runtime = Runtime::builder().sim(sim.clone()).set("page_size", "2MiB").open()?;
+        let (a, pool) = (runtime.stream()?, runtime.pool(PoolOptions::new("old"))?);
+        let w = pool.alloc::<u32>(&a, 8 * WORDS_IN_A_MIB)?;
+        pool.sleep(Sleep::Discard)?;
+        let neighbour = Runtime::builder().sim(sim.clone()).set("page_size", "2MiB").open()?;
+        let obstacle = neighbour.stream()?.alloc::<u32>(12 * WORDS_IN_A_MIB)?;
+        sim.fail_call(Some(nth));
+        assert!(pool.wake().is_err());
+        let Some(failed) = sim.failed_call() else { break };
+        refusals += u32::from(failed == CallKind::Unmap);
+        drop((w, pool, obstacle));
+        empty(&neighbour)?;
+        // This ends dropped pools but, unlike a trim, tries no refused unmap again.
+        runtime.synchronize()?;
+        drop(runtime.pool(PoolOptions::new("new"))?.alloc::<u32>(&a, 8 * WORDS_IN_A_MIB)?);
+        empty(&runtime)?;
+        assert_eq!((sim.violations(), sim.physical_bytes()), (vec![], 0));
+    }
+    assert!(refusals > 0);
+    Ok(())
 }

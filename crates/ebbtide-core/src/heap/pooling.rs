@@ -244,6 +244,9 @@ impl Heap {
         if pool.phase != Phase::Asleep {
             return Ok(None);
         }
+        if !self.pages.are_unmapped(id) {
+            return Err(Refusal::Busy(pool.spec.name.clone()));
+        }
         if pool.reserved > room {
             return Err(Refusal::OverLimit(pool.spec.name.clone()));
         }

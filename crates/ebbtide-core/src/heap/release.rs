@@ -91,6 +91,7 @@ impl Heap {
         let pool = &self.pools[pool_id];
         // A sleeping pool has only addresses to give, and keeps them while a block could wake.
         let is_over = pool.phase == Phase::Asleep && pool.closed && pool.live == 0;
+        let is_over = is_over && self.pages.are_unmapped(pool_id);
         if pool.spec.fixed || !(pool.phase == Phase::Awake || is_over) {
             return Vec::new();
         }

@@ -67,6 +67,8 @@ pub(crate) struct Page {
     pub pool: PoolId,
     /// Its addresses in views. They outlast a view that goes while the page sleeps.
     aliases: Vec<(u64, ViewId)>,
+    /// Open unmaps of its sleep or of a failed wake, which may still have its addresses mapped.
+    open_unmaps: u32,
 }
 
 impl Page {
@@ -163,6 +165,11 @@ impl Pages {
         self.open_maps + self.open_unmaps > self.refused.len()
     }
 
+    /// Whether the driver has let go of all of a sleeping pool's pages.
+    pub fn are_unmapped(&self, pool: PoolId) -> bool {
+        self.homes_in(pool).all(|home| self.table[&home].open_unmaps == 0)
+    }
+
     /// Sets aside vacant addresses from `address` on, and room, for new pages.
     pub fn begin_growth(&mut self, mut address: u64, sizes: &[u64]) -> Vec<PageOp> {
         self.gaps.take(address..address + sizes.iter().sum::<u64>());
@@ -176,7 +183,8 @@ impl Pages {
     pub fn commit_growth(&mut self, pool: PoolId, ops: &[PageOp]) {
         self.end_maps(ops);
         for &PageOp { ref addresses, bytes, handle, .. } in ops {
-            self.table.insert(addresses[0], Page { bytes, handle, pool, aliases: Vec::new() });
+            let page = Page { bytes, handle, pool, aliases: Vec::new(), open_unmaps: 0 };
+            self.table.insert(addresses[0], page);
             self.by_pool.insert((pool, addresses[0]));
         }
     }
@@ -306,6 +314,7 @@ impl Pages {
             self.gaps.give_back(address..address + op.bytes);
         }
         self.open_unmaps -= 1;
+        self.kept_by(&op).into_iter().for_each(|page| page.open_unmaps -= 1);
         if let Some(Entry::Occupied(mut page)) = op.leaving.map(|page| self.leaving.entry(page)) {
             page.get_mut().0 -= 1;
             if page.get().0 == 0 {
@@ -360,7 +369,13 @@ impl Pages {
             self.leaving_bytes += op.owned_bytes();
         }
         self.open_unmaps += 1;
+        self.kept_by(&op).into_iter().for_each(|page| page.open_unmaps += 1);
         PageOp { leaving: op.handle, ..op }
+    }
+
+    /// The page that stays in the table during this unmap, if one does.
+    fn kept_by(&mut self, op: &PageOp) -> Option<&mut Page> {
+        op.keeps_addresses.then(|| self.table.get_mut(&op.addresses[0]))?
     }
 }
 

@@ -68,3 +68,19 @@ fn the_budget_fits_although_unfinished_holes_lie_between_live_blocks() -> Result
     assert!(available >= LIMIT as u64 / 2 - 16 * MIB, "{available}");
     a.alloc::<u8>(available as usize).map(drop)
 }
+
+#[test]
+fn a_full_pool_finds_the_one_hole_that_fits_behind_many_that_nearly_do() -> Result<()> {
+    let (runtime, a) = open_with_limit()?;
+    let (options, near) = (PoolOptions::new("full"), 48 << 10);
+    for options in [options.clone().cap(6 * MIB), options.registered(6 * MIB)] {
+        let pool = runtime.pool(options)?;
+        let sizes = [near + 256].into_iter().chain([near; 100]);
+        let pairs = sizes.map(|len| Ok((pool.alloc::<u8>(&a, len)?, pool.alloc::<u8>(&a, 1)?)));
+        let (holes, _walls): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        let _rest = pool.alloc::<u8>(&a, pool.stats().free_bytes as usize)?;
+        drop(holes);
+        pool.alloc::<u8>(&a, near + 256)?;
+    }
+    Ok(())
+}

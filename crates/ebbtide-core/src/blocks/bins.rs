@@ -110,10 +110,16 @@ impl Bins {
         (lowest.1 != NIL).then_some(lowest.1)
     }
 
-    /// The blocks of at least `bytes`, roughly from the smallest up.
-    pub fn at_least<'a>(&'a self, space: &'a Space, bytes: u64) -> impl Iterator<Item = NodeId> {
+    /// The blocks of at least `bytes`, roughly from the smallest up. It looks at the first `probes`
+    /// of each bin, since any number in the first may be too small.
+    pub fn at_least<'a>(
+        &'a self,
+        space: &'a Space,
+        bytes: u64,
+        probes: usize,
+    ) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(bin_of(bytes)), |&bin| self.next_bin(bin))
-            .flat_map(|bin| self.blocks_in(space, bin))
+            .flat_map(move |bin| self.blocks_in(space, bin).take(probes))
             .filter(move |&id| space[id].bytes >= bytes)
     }
 

@@ -121,10 +121,8 @@ impl Blocks {
     /// A hole for a small request in the large `list`, which is under `small_below` and so of no
     /// use to a large one.
     fn sliver(&self, list: ListId, bytes: u64, small_below: u64) -> Option<NodeId> {
-        let mut holes = self
-            .at_least(list, bytes)
-            .take(SLIVERS_TRIED)
-            .take_while(|&id| self[id].bytes < small_below);
+        let mut holes =
+            self.closest(list, bytes, SLIVERS_TRIED).take_while(|&id| self[id].bytes < small_below);
         holes.find(|&id| {
             let (left, right) = (&self[self[id].left], &self[self[id].right]);
             right.state != State::Edge
@@ -146,7 +144,12 @@ impl Blocks {
     }
 
     pub fn at_least(&self, list: ListId, bytes: u64) -> impl Iterator<Item = NodeId> {
-        self.list(list).bins.at_least(&self.space, bytes)
+        self.list(list).bins.at_least(&self.space, bytes, usize::MAX)
+    }
+
+    /// Up to `most` blocks of at least `bytes`, at a cost that follows `most`. It may miss close fits.
+    pub fn closest(&self, list: ListId, bytes: u64, most: usize) -> impl Iterator<Item = NodeId> {
+        self.list(list).bins.at_least(&self.space, bytes, most).take(most)
     }
 
     pub fn down_to(&self, list: ListId, bytes: u64) -> impl Iterator<Item = NodeId> {
@@ -281,7 +284,7 @@ impl Blocks {
         let FreeList { queue, bins, .. } = &mut self.lists[list.0 as usize];
         if queue.len() > 2 * bins.blocks as usize {
             let entry = |id| Reverse((self.space[id].epoch, self.space[id].address, id));
-            *queue = bins.at_least(&self.space, 0).map(entry).collect();
+            *queue = bins.at_least(&self.space, 0, usize::MAX).map(entry).collect();
         }
     }
 
@@ -416,6 +419,20 @@ mod tests {
         blocks.move_to_ready(own, 3, KIB);
         assert_eq!(holes(&blocks, ready), [(0, 8), (16, 24)]);
         assert_eq!(holes(&blocks, own), [(32, 48)]);
+    }
+
+    #[test]
+    fn a_search_gives_up_on_a_bin_of_blocks_that_are_just_too_small() {
+        let (mut blocks, ready, own) = open();
+        let run = blocks.space.attach(64 * KIB..4096 * KIB);
+        blocks.insert(run, ready, None);
+        // The first two sizes share a bin, where the last to be freed comes first.
+        let sizes = [129].into_iter().chain([128; 20]).chain([200]);
+        let pairs = sizes.map(|kib| (take(&mut blocks, own, kib), take(&mut blocks, own, 1)));
+        let ids: Vec<_> = pairs.map(|(hole, _wall)| hole).collect();
+        ids.iter().for_each(|&id| _ = blocks.insert(id, own, Some(1)));
+        assert!(blocks.closest(own, 129 * KIB, 16).eq([ids[21]]));
+        assert!(blocks.closest(own, 129 * KIB, usize::MAX).eq([ids[0], ids[21]]));
     }
 
     #[test]

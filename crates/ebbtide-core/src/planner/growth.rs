@@ -230,7 +230,9 @@ impl Planner<'_> {
             let hole = below
                 .map(|id| &blocks[id])
                 .filter(|node| node.state == State::Free && own.contains(&node.list));
-            let hole = hole.map_or(0, |node| node.bytes);
+            // A bounded search may have passed over a hole that needs no extending.
+            let hole = hole.map(|node| node.bytes).filter(|&hole| !with_hole || hole < bytes);
+            let hole = hole.unwrap_or(0);
             let fits = u64::from(with_hole) * hole + length(&gap) >= bytes;
             ((below.is_some() || gap.start == top) && fits).then_some(Site { gap, hole })
         });

@@ -268,8 +268,11 @@ impl<'a> Planner<'a> {
     }
 
     fn fit(&mut self, list: ListId) -> Option<Step> {
-        let (blocks, bytes, window) = (&self.heap.blocks, self.request.bytes, self.window());
-        let closely = |list| blocks.at_least(list, bytes).take(window).next();
+        let (blocks, bytes) = (&self.heap.blocks, self.request.bytes);
+        // A symmetric pool has no later stage to look further in.
+        let window =
+            if self.heap.pools[self.pool].spec.symmetric { usize::MAX } else { self.window() };
+        let closely = |list| blocks.closest(list, bytes, window).next();
         let hole = blocks
             .fit(list, bytes)
             .or_else(|| closely(list))
@@ -317,7 +320,7 @@ impl<'a> Planner<'a> {
         let least = if window == WINDOW { self.heap.policy.granularity } else { 0 };
         let parts: Vec<_> = {
             let blocks = &self.heap.blocks;
-            let fitting = others.iter().flat_map(|&list| blocks.at_least(list, bytes).take(window));
+            let fitting = others.iter().flat_map(|&list| blocks.closest(list, bytes, window));
             let best = fitting.filter(|&id| self.is_usable(id)).min_by_key(|&id| blocks[id].bytes);
             let large = others.iter().filter(|_| best.is_none());
             let large = large.flat_map(|&list| self.usable(blocks.down_to(list, least)));

@@ -45,7 +45,7 @@ impl Planner<'_> {
                 .filter_map(move |queue| self.oldest_in(pool, queue));
             let others = heap.pools[pool].by_stream.iter().filter(|(other, _)| **other != stream);
             let free = others.flat_map(|(_, list)| list.both()).filter_map(move |list| {
-                let fitting = heap.blocks.at_least(list, bytes).take(window);
+                let fitting = heap.blocks.closest(list, bytes, window);
                 let mut blocks = fitting.chain(heap.blocks.down_to(list, 0).take(window));
                 let id = blocks.find(|&id| self.is_reachable(id) && self.helps(id))?;
                 let fits = self.is_among_own(id) && heap.blocks[id].bytes >= bytes;

@@ -163,7 +163,9 @@ impl Watchdog {
             (held, watch) = (lock(&self.turn), lock(&self.watch));
         }
         self.check_open(&watch)?;
-        if let Some(cause) = watch.outlasts_a_peer(calls) {
+        // A captured call runs, and counts, at each launch.
+        let running = if first.is_some() { calls } else { &[] };
+        if let Some(cause) = watch.outlasts_a_peer(running) {
             // In one process, NCCL's kernels would write into memory that the peer has freed.
             drop((watch, held));
             return Err(self.fail(cause));
@@ -171,7 +173,7 @@ impl Watchdog {
         let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
         watch.last_sequence += u64::from(numbered);
         watch.calling = Some(Begun { id, first, since: Instant::now() });
-        for call in calls.iter().filter(|_| first.is_some()) {
+        for call in running {
             match call.operation.peer() {
                 Some(peer) => *watch.transfers.entry(peer).or_default() += 1,
                 None => watch.collectives += 1,
@@ -332,13 +334,14 @@ impl Watch {
         oldest.map(|call| (call.id, call.since))
     }
 
-    /// The failure, if the calls so far or the `next` ones need a peer that has left.
+    /// The failure, if the calls so far or the `next` ones are more than a peer made before it left.
     pub fn outlasts_a_peer(&self, next: &[Call]) -> Option<FailureCause> {
         let (rank, _) = self.departures.iter().find(|&&(rank, theirs)| {
+            let with =
+                |peer| next.iter().filter(|call| call.operation.peer() == peer).count() as u64;
             let ours = self.tally(rank);
-            ours.collectives > theirs.collectives
-                || ours.transfers > theirs.transfers
-                || next.iter().any(|call| call.operation.peer().is_none_or(|peer| peer == rank))
+            ours.collectives + with(None) > theirs.collectives
+                || ours.transfers + with(Some(rank)) > theirs.transfers
         })?;
         Some(FailureCause::Transport(format!("rank {rank} has left the communicator")))
     }
@@ -366,5 +369,24 @@ impl Watch {
         let open_ended = (self.calling.and_then(|call| call.first).into_iter())
             .chain(anywhere.map(|stream| timeline.first_unseen(stream)));
         queued.chain(open_ended.map(|first| (first, timeline.now(first.stream)))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::backend::Operation::{AllGather, Receive};
+
+    /// NCCL finishes a small send before the receive is made.
+    #[test]
+    fn calls_that_a_peer_made_before_it_left_can_still_be_made() {
+        let departures = vec![(1, Tally { collectives: 0, transfers: 1 })];
+        let watch = Watch { departures, ..Watch::default() };
+        let call = |operation| Call { operation, dtype: DType::U8, count: 1, input: 0, output: 0 };
+        let [theirs, another] = [1, 2].map(|from| call(Receive { from }));
+        assert_eq!(watch.outlasts_a_peer(&[theirs, another, another]), None);
+        assert!(watch.outlasts_a_peer(&[theirs, theirs]).is_some());
+        assert!(watch.outlasts_a_peer(&[call(AllGather)]).is_some());
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use ebbtide::Reduce::{self, Average, Max, Min, Product, Sum};
-use ebbtide::{Communicator, DType, Element, Result, Stream, bf16, f16};
+use ebbtide::{BackendKind, Buffer, Communicator, DType, Element, Result, Stream, bf16, f16};
 
 use crate::harness::{Bench, block_on, eventually};
 
@@ -24,7 +24,7 @@ const PART: usize = 37;
 
 fn check_type<T>(t: &Bench, comm: &Communicator, a: &Stream, from: fn(f64) -> T) -> Result<()>
 where
-    T: Element + PartialEq + Debug,
+    T: Element + PartialOrd + Debug,
 {
     let (rank, world, len) = (t.rank, t.world, PART * t.world + 1);
     let unsigned = matches!(T::DTYPE, DType::U8 | DType::U32 | DType::U64);
@@ -37,14 +37,33 @@ where
     let input = a.upload(&ours)?;
 
     for how in [Sum, Product, Min, Max, Average] {
-        let result = |i| from(combine(how, (0..world).map(|rank| value(rank, i)).collect()));
-        let expected: Vec<T> = (0..len).map(result).collect();
+        let exact = |i| combine(how, (0..world).map(|rank| value(rank, i)).collect());
+        // NCCL scales each float before it adds them, and a third is not exact.
+        let is_float = from(0.5) != from(0.0);
+        let is_rounded = how == Average
+            && is_float
+            && t.backend == BackendKind::Cuda
+            && !world.is_power_of_two();
+        let check = |found: Buffer<T>, first: usize| {
+            if !is_rounded {
+                let expected: Vec<T> =
+                    (first..first + found.len()).map(|i| from(exact(i))).collect();
+                return t.assert_holds(a, &found, &expected);
+            }
+            for (i, found) in (first..).zip(a.read(&found)?) {
+                assert!(
+                    (from(exact(i) - 0.03)..=from(exact(i) + 0.03)).contains(&found),
+                    "{found:?} at {i}"
+                );
+            }
+            Ok(())
+        };
         let in_place = comm.all_reduce(a, a.upload(&ours)?, how)?;
         let apart = comm.inline().all_reduce_into(a, &input, a.alloc(len)?, how)?;
         let scattered = comm.reduce_scatter(a, &input.slice(1..)?, a.alloc(PART)?, how)?;
-        t.assert_holds(a, &in_place.wait(a)?, &expected)?;
-        t.assert_holds(a, &apart.wait(a)?, &expected)?;
-        t.assert_holds(a, &scattered.wait(a)?, &expected[1 + rank * PART..][..PART])?;
+        check(in_place.wait(a)?, 0)?;
+        check(apart.wait(a)?, 0)?;
+        check(scattered.wait(a)?, 1 + rank * PART)?;
     }
     let gathered = comm.all_gather(a, &input, a.alloc(len * world)?)?.wait(a)?;
     let everyones: Vec<T> = (0..world).flat_map(|rank| of_rank(rank, len)).collect();

@@ -263,6 +263,8 @@ def test_memory_outlives_a_detached_stream():
     with torch.cuda.stream(stream):
         empty(256).fill_(1)
     ebbtide.detach_stream(stream)
+    # Another stream gets the block only once the device has finished with it.
+    torch.cuda.synchronize()
     reserved = torch.cuda.memory_reserved()
     assert empty(256).fill_(2)[-1].item() == 2
     assert torch.cuda.memory_reserved() < reserved + 128 * MIB

@@ -202,7 +202,7 @@ impl Timeline {
         followed.max(self.host[other.index()])
     }
 
-    /// Whether `stamp` is among the work that [`Timeline::passed`] covers.
+    /// Whether work queued on `stream` from now on follows `stamp`; with no stream, on every stream.
     #[inline]
     pub fn ordered(&self, stream: Option<StreamId>, stamp: Stamp) -> bool {
         self.passed(stream, stamp.stream) >= stamp.epoch

@@ -11,7 +11,7 @@ pub(crate) const NCCL: &str = "NCCL";
 const MOST_NAMES: usize = 256;
 const OVERFLOW: &str = "other scopes";
 
-/// How an [`Account`] knows what the process holds.
+/// How an `Account` knows what the process holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AccountBasis {

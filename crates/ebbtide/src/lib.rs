@@ -48,7 +48,7 @@ pub use account::{Account, AccountLine, Budget};
 pub use backend::books::AccountBasis;
 pub use backend::cuda::public as cuda;
 pub use buffer::{Buffer, Readable, View, ViewMut, Writable};
-pub use comm::{Communicator, Finished, Group, InFlight, Registration};
+pub use comm::*;
 pub use comm_id::CommId;
 pub use cudarc;
 pub use device::{BackendKind, Device};
@@ -56,7 +56,7 @@ pub use ebbtide_core::{
     Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, Segment, Snapshot,
     Stats, StreamInfo, Trimmed, Usage,
 };
-pub use element::{DType, Element, Reduce};
+pub use element::*;
 pub use error::{CollectiveError, Error, FailureCause, Result};
 pub use graph::{Graph, GraphPool};
 pub use half::{bf16, f16};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{AccessKind, BlockId, Span, StreamId};
+use ebbtide_core::{AccessKind, BlockId, CollectiveId, Span, StreamId};
 
 use super::capture::captured_elsewhere;
 use super::{State, StateGuard, Storage, StreamState};
@@ -35,6 +35,25 @@ impl State {
     pub(super) fn note_overwrite(&mut self, operand: Operand, from_host: bool) {
         if operand.replaces == Some(self.heap.requested_bytes(operand.block)) {
             self.tracker.overwrite(operand.block, from_host);
+        }
+    }
+
+    /// Marks what `calls` write as their result. Only work that is surely `queued` replaces what
+    /// was there.
+    pub(super) fn note_calls(
+        &mut self,
+        operand: Operand,
+        calls: impl Iterator<Item = CollectiveId>,
+        queued: bool,
+    ) {
+        if queued {
+            self.note_overwrite(operand, false);
+        }
+        for call in calls {
+            self.tracker.note_collective(operand.block, call);
+            if operand.kind == AccessKind::Write {
+                self.failures.note_result(&mut self.tracker, operand.block, call);
+            }
         }
     }
 

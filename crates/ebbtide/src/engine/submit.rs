@@ -1,6 +1,6 @@
 //! The one path by which collectives reach the device: alone, in groups, raw or in a graph.
 
-use ebbtide_core::{AccessKind, Span, Stamp};
+use ebbtide_core::{Span, Stamp};
 
 use super::comm::Turn;
 use super::{Member, Operand, State, StreamState};
@@ -112,22 +112,12 @@ struct Accesses<'a> {
 }
 
 impl Accesses<'_> {
-    /// Marks what the calls write as their result. Only work that is surely `queued` replaces
-    /// what was there.
     fn end(&mut self, turns: &[Turn], queued: bool) {
         self.ended = true;
         let id = self.stream.id;
         let state = &mut *self.stream.engine.state();
-        for &operand @ Operand { block, kind, .. } in self.operands {
-            if queued {
-                state.note_overwrite(operand, false);
-            }
-            for turn in turns {
-                state.tracker.note_collective(block, turn.id);
-                if kind == AccessKind::Write {
-                    state.failures.note_result(&mut state.tracker, block, turn.id);
-                }
-            }
+        for &operand in self.operands {
+            state.note_calls(operand, turns.iter().map(|turn| turn.id), queued);
             state.end_access(operand, id, Span::Queued);
         }
         if self.transfers {

@@ -9,6 +9,7 @@ mod harness;
 mod bare_addresses;
 mod collectives;
 mod dropped_pools;
+mod eviction;
 mod failures;
 mod graphs;
 mod history;

@@ -23,7 +23,7 @@ mod tracker;
 
 pub use blocks::ListId;
 pub use clock::{Stamp, StreamId};
-pub use heap::{Heap, Mapping, Request};
+pub use heap::{Heap, Mapping, PressureCause, Request};
 pub use pages::{PageHandle, PageOp};
 pub use planner::{Attempt, Step};
 pub use policy::{Policy, Rounding};

@@ -35,6 +35,10 @@ struct Line {
     /// Epoch and event slot of the fences that the host has not seen finish, oldest first.
     fences: VecDeque<(u64, usize)>,
     capturing: bool,
+    /// Its epoch stands at that of its last fence, until its capture ends.
+    paused: bool,
+    /// The last epoch in which it was given an access or a wait.
+    last_given: u64,
     /// Fences and waits that threads are now giving to the device.
     calls: usize,
     /// Its fences wait for every stream, even those that the timeline does not know.
@@ -116,7 +120,18 @@ impl Timeline {
 
     /// Says whether the stream is capturing, during which it cannot take a fence.
     pub fn set_capturing(&mut self, stream: StreamId, capturing: bool) {
-        self.lines[stream.index()].capturing = capturing;
+        let line = &mut self.lines[stream.index()];
+        line.capturing = capturing;
+        line.epoch += u64::from(std::mem::take(&mut line.paused));
+    }
+
+    /// Nothing runs on a capturing stream. So if nothing has been given to it since the fence
+    /// behind `fenced`, that fence covers it until the capture ends.
+    pub fn pause(&mut self, fenced: Stamp) {
+        let line = &mut self.lines[fenced.stream.index()];
+        if line.epoch == fenced.epoch + 1 && line.last_given <= fenced.epoch {
+            (line.epoch, line.paused) = (fenced.epoch, true);
+        }
     }
 
     /// Says that the stream's fences cover the whole device.
@@ -135,7 +150,9 @@ impl Timeline {
 
     /// Counts the threads that are about to queue work on the stream.
     pub fn open_accesses(&mut self, stream: StreamId) -> &mut usize {
-        &mut self.lines[stream.index()].accesses
+        let line = &mut self.lines[stream.index()];
+        line.last_given = line.epoch;
+        &mut line.accesses
     }
 
     /// Whether a fence or a wait has begun on the stream and not ended. A capture would take it in.
@@ -159,6 +176,17 @@ impl Timeline {
         let line = &mut self.lines[stream.index()];
         line.epoch += u64::from(!line.ended);
         self.now(stream)
+    }
+
+    /// The first epoch of the work that follows the stream's capture, or that it is given now.
+    pub(crate) fn after_capture(&self, stream: StreamId) -> u64 {
+        self.now(stream).epoch + u64::from(self.lines[stream.index()].paused)
+    }
+
+    /// All the work that the stream was given outside a capture of ours.
+    pub(crate) fn before_capture(&self, stream: StreamId) -> Stamp {
+        let line = &self.lines[stream.index()];
+        Stamp { stream, epoch: line.epoch - u64::from(line.capturing && !line.paused) }
     }
 
     /// The first of the stream's work that the host has not seen finish.
@@ -319,6 +347,7 @@ impl Timeline {
     pub fn begin_wait(&mut self, stream: StreamId) -> bool {
         let line = &mut self.lines[stream.index()];
         line.calls += usize::from(!line.capturing);
+        line.last_given = line.epoch;
         !line.capturing
     }
 
@@ -364,7 +393,7 @@ impl Timeline {
         if let Some(transfers) = self.transfers.get_mut(&stream) {
             transfers.drain(..transfers.partition_point(|&transfer| transfer <= epoch));
         }
-        if epoch >= line.epoch {
+        if line.ended && epoch >= line.epoch {
             line.drained = true;
             self.ended.remove(&(line.serial, stream));
             self.vacant.push(stream);

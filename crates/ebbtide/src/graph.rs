@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::engine::{CapturePool, Captured};
-use crate::{Error, PoolStats, Result, Runtime, Stream};
+use crate::{Error, PoolStats, Result, Runtime, Sleep, Stream};
 
 /// The memory that captures allocate from. Clones are handles to it.
 ///
@@ -28,6 +28,18 @@ impl GraphPool {
     /// Its counters.
     pub fn stats(&self) -> PoolStats {
         self.inner.open.stats()
+    }
+
+    /// As [`Pool::sleep`](crate::Pool::sleep). Its graphs stay valid, and launching one is an error
+    /// until [`GraphPool::wake`]. Only buffers that outlived their capture have contents to keep.
+    pub fn sleep(&self, contents: Sleep) -> Result<()> {
+        self.inner.sleep(contents == Sleep::Offload)
+    }
+
+    /// As [`Pool::wake`](crate::Pool::wake).
+    #[track_caller]
+    pub fn wake(&self) -> Result<()> {
+        self.inner.open.wake()
     }
 }
 

@@ -30,6 +30,7 @@ mod device;
 mod element;
 mod engine;
 mod error;
+mod eviction;
 mod graph;
 mod interop;
 mod locks;
@@ -53,15 +54,16 @@ pub use comm_id::CommId;
 pub use cudarc;
 pub use device::{BackendKind, Device};
 pub use ebbtide_core::{
-    Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, Segment, Snapshot,
-    Stats, StreamInfo, Trimmed, Usage,
+    Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, PressureCause,
+    Segment, Snapshot, Stats, StreamInfo, Trimmed, Usage,
 };
 pub use element::*;
 pub use error::{CollectiveError, Error, FailureCause, Result};
+pub use eviction::Evictor;
 pub use graph::{Graph, GraphPool};
 pub use half::{bf16, f16};
 use locks::lock;
-pub use out_of_memory::OutOfMemory;
+pub use out_of_memory::{OutOfMemory, Pressure};
 pub use pool::{Pool, PoolOptions, Sleep};
 pub use runtime::{Builder, HistoryOptions, Runtime};
 pub use settings::{SettingEntry, SettingSource, Settings, parse_size};

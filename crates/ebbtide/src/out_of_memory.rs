@@ -1,8 +1,22 @@
-//! What an out-of-memory error says.
+//! What the application is told of a request that does not fit.
 
 use std::fmt;
 
-use crate::{Stats, Trimmed, Usage};
+use crate::{PressureCause, Stats, Trimmed, Usage};
+
+/// A request that will fail unless something is dropped.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pressure {
+    /// The pool that was asked.
+    pub pool: String,
+    /// What stands in the way.
+    pub cause: PressureCause,
+    /// What it needs, after rounding.
+    pub requested_bytes: u64,
+    /// About how much must go. More may have to, since only whole pages can move.
+    pub shortfall_bytes: u64,
+}
 
 /// A request that did not fit, and where the memory is instead.
 #[derive(Clone, Debug)]

@@ -122,14 +122,15 @@ impl Pool {
     }
 
     /// Waits for the work on its buffers, then returns all its pages to the driver. The buffers
-    /// keep their addresses, and using one is an error until [`Pool::wake`].
+    /// keep their addresses, and using one is an error until [`Pool::wake`]. Offloading a pool
+    /// whose contents a sleep has discarded is an error too.
     pub fn sleep(&self, contents: Sleep) -> Result<()> {
         let _span = tracing::info_span!("sleep", pool = self.name()).entered();
         if self.inner.is_registered() {
             let message = format!("pool {:?} is registered, so it cannot sleep", self.name());
             return Err(Error::Unsupported(message));
         }
-        self.inner.sleep(contents == Sleep::Offload)
+        self.inner.open().sleep(contents == Sleep::Offload, || Ok(()))
     }
 
     /// Gives a sleeping pool its memory back, at the same addresses. If that fails, it stays
@@ -137,7 +138,7 @@ impl Pool {
     #[track_caller]
     pub fn wake(&self) -> Result<()> {
         let _span = tracing::info_span!("wake", pool = self.name()).entered();
-        self.inner.wake()
+        self.inner.open().wake()
     }
 
     /// The first address of a registered pool, which its buffers' offsets count from. It changes

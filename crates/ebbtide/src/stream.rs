@@ -83,6 +83,7 @@ impl Stream {
 
     /// Marks the work queued so far.
     pub fn fence(&self) -> Result<Fence> {
+        self.inner.refuse_in_capture("a fence")?;
         let stamp = self.engine().fence_now(self.inner.id)?;
         Ok(Fence { runtime: self.runtime().clone(), stamp: Some(stamp) })
     }

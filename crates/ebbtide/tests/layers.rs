@@ -10,7 +10,7 @@ const LAYERS: [&str; 5] = [
     "background comm_id device element error locks notices out_of_memory settings tag",
     "backend",
     "engine",
-    "access buffer pool runtime stream transfer",
+    "access buffer eviction pool runtime stream transfer",
     "account comm graph interop sim",
 ];
 /// The last layer's modules stand alone, apart from these.

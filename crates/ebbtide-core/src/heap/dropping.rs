@@ -47,8 +47,8 @@ impl Heap {
     }
 
     /// Notes when a capture made a block, which has no stream of its own to say so.
-    pub fn note_captured(&mut self, block: BlockId, now: Stamp) {
-        self.blocks[block.0].epoch = now.epoch;
+    pub fn note_captured(&mut self, timeline: &Timeline, block: BlockId, stream: StreamId) {
+        self.blocks[block.0].epoch = timeline.after_capture(stream);
     }
 
     /// Whether the block lies in this pool.
@@ -97,8 +97,7 @@ impl Heap {
         let home = self.home_of(block.0).map(|home| timeline.now(home));
         if home.is_none() {
             // A capture made it. Since that ended, its stream may have used it by address.
-            let (now, capturing) = (timeline.now(stream), timeline.is_capturing(stream));
-            let outside_captures = Stamp { epoch: now.epoch - u64::from(capturing), ..now };
+            let outside_captures = timeline.before_capture(stream);
             if outside_captures.epoch >= self.blocks[block.0].epoch {
                 self.add_unfinished_work(self.pool_of(block.0), outside_captures);
             }

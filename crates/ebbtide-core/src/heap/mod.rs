@@ -8,12 +8,14 @@ mod dropping;
 mod paging;
 mod pooling;
 mod release;
+mod shortage;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use paging::Mapping;
 pub(crate) use paging::Part;
+pub use shortage::PressureCause;
 
 use crate::blocks::{Blocks, ListId, NodeId, ReadyPart, State};
 use crate::clock::StreamId;
@@ -42,6 +44,8 @@ pub struct Request {
 pub struct Heap {
     /// What the heap may do.
     pub policy: Policy,
+    /// What was reserved when the limit last changed, which may be more than it allows.
+    pub(crate) held_when_limited: u64,
     pub(crate) blocks: Blocks,
     pub(crate) pages: Pages,
     pub(crate) pools: Pools,
@@ -59,6 +63,7 @@ impl Heap {
     pub fn new(addresses: Range<u64>, policy: Policy) -> Self {
         let mut heap = Self {
             policy,
+            held_when_limited: 0,
             blocks: Blocks::default(),
             pages: Pages::new(addresses),
             pools: Pools::default(),

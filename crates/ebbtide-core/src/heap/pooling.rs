@@ -35,6 +35,16 @@ impl Heap {
         self.pools[pool].phase == Phase::Awake && !self.pools[pool].retired
     }
 
+    /// Fails unless the pool has its memory and takes work.
+    pub fn check_awake(&self, pool: PoolId) -> Result<(), Refusal> {
+        self.pools[pool].check_awake()
+    }
+
+    /// The pool that a list belongs to.
+    pub fn pool_of_list(&self, list: ListId) -> PoolId {
+        self.blocks.list(list).pool
+    }
+
     /// What a list's pool was made as.
     pub fn spec_of(&self, list: ListId) -> &PoolSpec {
         &self.pools[self.blocks.list(list).pool].spec
@@ -195,6 +205,7 @@ impl Heap {
         self.check_idle(pool, |block| tracker.is_being_accessed(block))?;
         self.pools[pool].phase = Phase::Drowsy;
         let (mut work, mut anywhere) = (self.unfinished_in(timeline, pool), false);
+        work.extend(self.pools[pool].unfinished_work.stamps());
         for &id in &self.pools[pool].members {
             work.extend(tracker.last_uses(timeline, BlockId(id)));
             work.extend(self.home_of(id).map(|home| timeline.now(home)));

@@ -55,13 +55,6 @@ impl Heap {
         });
         Some(step.unwrap_or(Step::Sweep))
     }
-
-    /// Whether the pool could hold `bytes` if other pools kept only what is live.
-    pub fn could_reserve(&self, pool: PoolId, bytes: u64) -> bool {
-        let pool = &self.pools[pool];
-        let others = self.stats.live_bytes.saturating_sub(pool.live);
-        bytes <= pool.spec.cap.min(self.policy.limit.saturating_sub(others))
-    }
 }
 
 impl Planner<'_> {

@@ -120,7 +120,8 @@ impl Heap {
         ensure!(counted == total, "the heap counts {counted:?} but holds {total:?}");
         let by_site: u64 = self.usage().iter().map(|usage| usage.bytes).sum();
         ensure!(by_site == stats.live_bytes, "call sites hold {by_site} bytes");
-        ensure!(stats.reserved_bytes <= self.policy.limit, "the heap is over its limit");
+        let most = self.policy.limit.max(self.held_when_limited);
+        ensure!(stats.reserved_bytes <= most, "the heap is over its limit");
         Ok(())
     }
 }

@@ -59,6 +59,16 @@ impl Heap {
         self.log(timeline, Action::Collective(collective), operand, Some(stream), Some(origin));
     }
 
+    /// Counts a callback that made room.
+    pub fn count_eviction(&mut self) {
+        self.stats.evictions += 1;
+    }
+
+    /// Counts a communicator that has failed.
+    pub fn count_failure(&mut self) {
+        self.stats.failures += 1;
+    }
+
     /// Counts a failed request, and enters it in the history.
     pub fn count_out_of_memory(
         &mut self,

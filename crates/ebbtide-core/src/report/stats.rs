@@ -43,6 +43,8 @@ stats! {
     "counter" inserted_waits "Device-side waits that the allocator queued in order to reuse a block.",
     "counter" fences "Events recorded.",
     "counter" collectives "Collectives, sends and receives queued.",
+    "counter" evictions "Times that a callback dropped something to make room.",
+    "counter" failures "Communicators that have failed.",
     "counter" out_of_memory "Requests that failed for lack of memory.",
 }
 

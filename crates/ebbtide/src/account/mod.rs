@@ -81,15 +81,14 @@ impl Runtime {
     pub fn budget(&self) -> Result<Budget> {
         let (stats, settings) = (self.stats(), self.settings());
         let reachable = self.engine.backend.free_bytes()? + stats.reserved_bytes;
-        let limit = settings.limit.unwrap_or(u64::MAX);
+        let limit = self.engine.limit().unwrap_or(u64::MAX);
         let ceiling = reachable.saturating_sub(settings.headroom).min(limit);
         let taken = self.engine.taken_bytes();
         let available_bytes = (ceiling - ceiling % self.device().granularity).saturating_sub(taken);
         let transient_bytes = stats.peak_live_bytes.saturating_sub(stats.live_bytes);
-        Ok(Budget {
-            bytes: available_bytes.saturating_sub(transient_bytes),
-            available_bytes,
-            transient_bytes,
-        })
+        // The cache and the batch may lie in different pools, which share no page.
+        let page = settings.page_size.unwrap_or(1).next_multiple_of(self.device().granularity);
+        let bytes = available_bytes.saturating_sub(transient_bytes);
+        Ok(Budget { bytes: bytes - bytes % page, available_bytes, transient_bytes })
     }
 }

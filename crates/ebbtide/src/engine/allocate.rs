@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use ebbtide_core::{Attempt, BlockId, Mapping, PoolId, Request, Stamp, Step};
 
 use super::mapping::Mapped;
+use super::pressure::Squeeze;
 use super::reclaim::GRACE;
 use super::storage::Counted;
 use super::{Engine, State, Storage, StreamState};
@@ -71,6 +72,7 @@ impl Engine {
         waiter: Option<&StreamState>,
     ) -> Result<(BlockId, u64)> {
         let (mut attempt, mut waiting_since) = (Attempt::default(), None);
+        let mut squeeze = Squeeze::default();
         let (mut mapped, mut has_mapped): (Option<Mapping>, _) = (None, false);
         loop {
             attempt.cannot_wait |= waiter.is_none();
@@ -103,7 +105,7 @@ impl Engine {
                     self.sweep(self.sweep_timeout(waiter))?;
                     self.make_room_under_cap(request)?;
                 }
-                Step::Evict if self.evict(request.bytes)? => {}
+                Step::Evict if self.make_room(request, &mut squeeze, waiter.is_none())? => {}
                 Step::Evict => return Err(self.out_of_memory(request)),
             }
         }
@@ -132,7 +134,7 @@ impl Engine {
     #[track_caller]
     pub(super) fn reserve(&self, pool: PoolId, bytes: u64) -> Result<()> {
         let request = self.request_for_pool(pool, bytes);
-        let (mut trimmed, mut waiting_since) = (false, None);
+        let (mut waiting_since, mut squeeze) = (None, Squeeze::default());
         loop {
             let step =
                 self.with_heap(|heap, timeline| heap.next_step_to_reserve(timeline, &request));
@@ -147,12 +149,13 @@ impl Engine {
                 }
                 Some(_) => {}
             }
-            if std::mem::replace(&mut trimmed, true)
-                || !self.state().heap.could_reserve(pool, bytes)
+            let held = self.state().heap.pool_stats(pool).reserved_bytes;
+            let missing = Request { bytes: bytes.saturating_sub(held), ..request.clone() };
+            if bytes > self.state().heap.policy.limit
+                || !self.make_room_at_driver(&missing, &mut squeeze)?
             {
                 return Err(self.out_of_memory(&request));
             }
-            self.release_idle(u64::MAX)?;
         }
         self.tidy();
         Ok(())

@@ -48,7 +48,7 @@ impl Capture {
         let engine = &self.pool.open.engine;
         let list = engine.state().heap.list(self.pool.open.id, None);
         let served = engine.allocate_slowly(&Request { list, ..request }, None)?;
-        engine.with_heap(|heap, timeline| heap.note_captured(served.0, timeline.now(stream)));
+        engine.with_heap(|heap, timeline| heap.note_captured(timeline, served.0, stream));
         lock(&self.held).made.insert(served.0);
         // From now on, not from the capture's end: another graph of the pool can be launched.
         lock(&self.pool.escaped).insert(served.0);
@@ -181,7 +181,7 @@ impl StreamState {
         let (engine, pool) = (&self.engine, &capture.pool);
         self.refuse_in_capture("another capture")?;
         // Earlier work must have a fence, for others to reuse its blocks during the capture.
-        engine.fence_now(self.id)?;
+        let fenced = engine.fence_now(self.id)?;
         let mut session = lock(&self.capture);
         let taken = session.as_ref().is_some_and(|session| session.foreign.is_none());
         if taken || pool.capturing.swap(true, Acquire) {
@@ -212,6 +212,7 @@ impl StreamState {
                 return Err(Error::Capture("another thread is still using the stream".into()));
             }
         }
+        engine.state().timeline.pause(fenced);
         engine.backend.begin_capture(self.raw)?;
         capturing.begun = true;
         Ok(capturing)

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 
 use ebbtide_core::{BlockId, PoolSpec};
 
@@ -17,7 +17,7 @@ use super::submit::Submission;
 use super::{Engine, Member, Operand, State, StreamState};
 use crate::backend::{Call, RawGraph};
 use crate::locks::{Rank, Ranked};
-use crate::{Result, lock};
+use crate::{Error, Result, lock};
 
 pub(crate) struct CapturePool {
     pub open: OpenPool,
@@ -35,6 +35,13 @@ impl CapturePool {
             open,
             capturing: false.into(),
             escaped: Ranked::new(Rank::Launch, BTreeSet::new()),
+        })
+    }
+
+    pub fn sleep(&self, offload: bool) -> Result<()> {
+        self.open.sleep(offload, || match self.capturing.load(Acquire) {
+            true => Err(Error::Capture("a pool cannot sleep during its capture".into())),
+            false => Ok(lock(&self.escaped)),
         })
     }
 }
@@ -63,6 +70,7 @@ impl Captured {
         let mut operands = self.operands.clone();
         {
             let State { heap, tracker, .. } = &mut *engine.state();
+            heap.check_awake(id)?;
             escaped.retain(|&block| heap.is_in(block, id) && heap.track(tracker, block).is_ok());
             for &block in escaped.iter() {
                 tracker.retain(block, false);

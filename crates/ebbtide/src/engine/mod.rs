@@ -18,6 +18,7 @@ mod order;
 mod pools;
 mod pressure;
 mod reclaim;
+mod sleep;
 mod state_lock;
 mod storage;
 mod streams;
@@ -40,6 +41,8 @@ use failures::Failures;
 use kept::KeptStreams;
 pub(crate) use launch::{CapturePool, Captured};
 pub(crate) use pools::NamedPool;
+use pressure::Hooks;
+pub(crate) use pressure::{EvictionHook, Scope};
 use state_lock::{StateGuard, StateLock};
 pub(crate) use storage::Storage;
 use streams::StreamSlot;
@@ -47,7 +50,7 @@ pub(crate) use streams::StreamState;
 
 use crate::backend::Backend;
 use crate::locks::{Ranked, Unlocked};
-use crate::{Error, OutOfMemory, Result, Settings, Snapshot, Stats, lock};
+use crate::{Error, Result, Settings, Snapshot, Stats};
 
 pub(crate) struct Engine {
     state: StateLock<State>,
@@ -69,6 +72,8 @@ struct State {
     heap: Heap,
     timeline: Timeline,
     tracker: Tracker,
+    /// As the application last gave it. The heap's is also bounded by the device.
+    limit: Option<u64>,
     /// By stream index.
     streams: Vec<StreamSlot>,
     failures: Failures,
@@ -77,19 +82,11 @@ struct State {
     unfenced: Vec<Stamp>,
 }
 
-type EvictionHook = Arc<dyn Fn(u64) -> bool + Send + Sync>;
-type OutOfMemoryHook = Arc<dyn Fn(&OutOfMemory, &Snapshot) + Send + Sync>;
-
-#[derive(Clone, Default)]
-struct Hooks {
-    evict: Option<EvictionHook>,
-    out_of_memory: Option<OutOfMemoryHook>,
-}
-
 impl State {
-    fn new(heap: Heap) -> Self {
+    fn new(heap: Heap, limit: Option<u64>) -> Self {
         Self {
             heap,
+            limit,
             timeline: Timeline::default(),
             tracker: Tracker::default(),
             streams: Vec::new(),
@@ -148,14 +145,22 @@ impl Engine {
         self.state().heap.policy.pending_budget = bytes.unwrap_or(u64::MAX);
     }
 
-    pub fn on_pressure(&self, evict: EvictionHook) {
-        let replaced = lock(&self.hooks).evict.replace(evict);
-        drop(replaced);
+    pub fn limit(&self) -> Option<u64> {
+        self.state().limit
     }
 
-    pub fn on_out_of_memory(&self, report: OutOfMemoryHook) {
-        let replaced = lock(&self.hooks).out_of_memory.replace(report);
-        drop(replaced);
+    pub fn set_limit(&self, bytes: Option<u64>) {
+        let most = bytes.unwrap_or(u64::MAX).min(self.backend.device().total_bytes);
+        let mut state = self.state();
+        state.limit = bytes;
+        state.heap.set_limit(most);
+        let excess = state.heap.stats(&state.timeline).reserved_bytes.saturating_sub(most);
+        drop(state);
+        if excess > 0
+            && let Err(error) = self.release_idle(u64::MAX)
+        {
+            tracing::warn!(%error, "could not give back the pages beyond a new limit");
+        }
     }
 
     pub fn record_history(&self, max_events: Option<usize>, backtraces: bool) {

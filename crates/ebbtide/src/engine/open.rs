@@ -34,7 +34,7 @@ impl Engine {
         let addresses = reserve_addresses(&*backend, policy.limit)?;
         let (stop, stopped) = mpsc::channel();
         let engine = Arc::new(Self {
-            state: StateLock::new(State::new(Heap::new(addresses.clone(), policy))),
+            state: StateLock::new(State::new(Heap::new(addresses.clone(), policy), settings.limit)),
             rounding: Rounding {
                 multiple: settings.round_to,
                 divisions: settings.roundup_power2_divisions,

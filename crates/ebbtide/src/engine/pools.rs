@@ -1,12 +1,11 @@
-//! Pools beside the default one: opening and closing them, and their sleep.
+//! Pools beside the default one: opening them, allocating from them and closing them.
 
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 
-use ebbtide_core::{PoolId, PoolSpec, Refusal, Request};
+use ebbtide_core::{PoolId, PoolSpec, Request};
 
-use super::mapping::Mapped;
 use super::{Engine, Operand, State, Storage, StreamState};
 use crate::backend::Opaque;
 use crate::locks::{Rank, Ranked};
@@ -15,7 +14,9 @@ use crate::{Element, Error, PoolStats, Result, lock};
 /// A pool of the heap, closed on drop.
 pub(crate) struct OpenPool {
     pub engine: Arc<Engine>,
-    pub(super) id: PoolId,
+    pub id: PoolId,
+    /// The offloaded contents. Held while the pool falls asleep or wakes.
+    pub(super) saved: Ranked<Option<Opaque>>,
 }
 
 impl OpenPool {
@@ -23,6 +24,7 @@ impl OpenPool {
         Self {
             id: engine.with_heap(|heap, timeline| heap.add_pool(timeline, spec)),
             engine: engine.clone(),
+            saved: Ranked::new(Rank::Sleep, None),
         }
     }
 
@@ -54,8 +56,6 @@ pub(crate) struct NamedPool {
     lasting_id: Option<PoolId>,
     pub spec: PoolSpec,
     reserve: u64,
-    /// The offloaded contents. Held while the pool falls asleep or wakes.
-    saved: Ranked<Option<Opaque>>,
 }
 
 impl NamedPool {
@@ -69,7 +69,6 @@ impl NamedPool {
             open: Ranked::new(Rank::Pool, open),
             spec,
             reserve,
-            saved: Ranked::new(Rank::Sleep, None),
         })
     }
 
@@ -133,73 +132,6 @@ impl NamedPool {
         let open = self.open();
         let State { heap, timeline, tracker, .. } = &mut *self.engine.state();
         Ok(heap.reset_pool(timeline, tracker, open.id)?)
-    }
-
-    pub fn sleep(&self, offload: bool) -> Result<()> {
-        let (engine, id, mut saved) = (&self.engine, self.open().id, lock(&self.saved));
-        if self.open().stats().asleep {
-            return Ok(());
-        }
-        engine.unmap(engine.with_heap(|heap, timeline| heap.take_idle(timeline, id, 0)))?;
-        let (work, mut pages) = {
-            let State { heap, timeline, tracker, .. } = &mut *engine.state();
-            heap.begin_sleep(timeline, tracker, id)?
-        };
-        let mut save_and_unmap = || {
-            work.iter().try_for_each(|&stamp| engine.wait_on_host(stamp, "a pool's work"))?;
-            let homes: Vec<_> = pages.iter().map(|page| (page.addresses[0], page.bytes)).collect();
-            let contents =
-                offload.then(|| engine.backend.offload(&homes, engine.settings.deadline));
-            let contents = contents.transpose()?;
-            engine.unmap_all(&mut pages).map(|()| contents)
-        };
-        *saved = save_and_unmap().inspect_err(|_| engine.state().heap.cancel_sleep(id))?;
-        // A page that the driver refuses is offered again at the next trim.
-        let _ =
-            engine.unmap(engine.with_heap(|heap, timeline| heap.finish_sleep(timeline, id, pages)));
-        Ok(())
-    }
-
-    #[track_caller]
-    pub fn wake(&self) -> Result<()> {
-        let (engine, id, mut saved) = (&self.engine, self.open().id, lock(&self.saved));
-        // An earlier wake that failed may have left some of the addresses mapped.
-        engine.retry_refused()?;
-        if self.try_wake(saved.as_ref())? || {
-            engine.release_idle(u64::MAX)?;
-            engine.await_page_changes();
-            self.try_wake(saved.as_ref())?
-        } {
-            *saved = None;
-            return Ok(());
-        }
-        drop(saved);
-        let bytes = engine.state().heap.pages_of(id).iter().map(|page| page.1).sum();
-        Err(engine.out_of_memory(&engine.request_for_pool(id, bytes)))
-    }
-
-    /// Returns false if there is no room.
-    fn try_wake(&self, saved: Option<&Opaque>) -> Result<bool> {
-        let (engine, id) = (&self.engine, self.open().id);
-        let begun = engine.state().heap.begin_wake(id);
-        let mut pages = match begun {
-            Ok(Some(pages)) => pages,
-            Ok(None) => return Ok(true),
-            Err(Refusal::OverLimit(_)) => return Ok(false),
-            Err(refusal) => return Err(refusal.into()),
-        };
-        let outcome = engine.map_pages(&mut pages, false).and_then(|mapped| {
-            let Mapped::Whole(()) = mapped else { return Ok(false) };
-            let restore = |contents| engine.backend.restore(contents, engine.settings.deadline);
-            saved.map_or(Ok(()), restore).map(|()| true)
-        });
-        if let Ok(true) = outcome {
-            engine.state().heap.finish_wake(id, &pages);
-        } else {
-            let undoing = engine.state().heap.cancel_wake(id, pages);
-            let _ = engine.unmap(undoing);
-        }
-        outcome
     }
 
     /// The addresses of a registered pool's one page.

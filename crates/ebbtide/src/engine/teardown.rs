@@ -26,7 +26,7 @@ impl Drop for Engine {
         let work: Vec<_> = self.state().timeline.ended().collect();
         let fences: Result<Vec<_>> = work.into_iter().map(|stamp| self.fence(stamp)).collect();
         let mut state = self.state();
-        let empty = State::new(Heap::new(0..0, state.heap.policy));
+        let empty = State::new(Heap::new(0..0, state.heap.policy), None);
         let remains = Remains {
             backend: self.backend.clone(),
             state: std::mem::replace(&mut *state, empty),

@@ -83,6 +83,11 @@ impl Runtime {
         self.engine.create_stream(false).map(|inner| Stream { inner })
     }
 
+    /// Makes a stream whose kernels the GPU starts ahead of other streams' waiting ones.
+    pub fn urgent_stream(&self) -> Result<Stream> {
+        self.engine.create_stream(true).map(|inner| Stream { inner })
+    }
+
     /// The counters. This makes no device call.
     pub fn stats(&self) -> Stats {
         self.engine.stats()
@@ -122,13 +127,10 @@ impl Runtime {
         self.engine.set_pending_budget(bytes);
     }
 
-    /// Sets what is called, with the size of the request, just before an allocation fails.
-    ///
-    /// The callback drops what it can spare and says whether it did; the request is then tried
-    /// again. It runs on the allocating thread with no lock of ebbtide's held. If it owns buffers,
-    /// it keeps the runtime alive until it is replaced, so prefer a [`Weak`](std::sync::Weak).
-    pub fn on_pressure(&self, evict: impl Fn(u64) -> bool + Send + Sync + 'static) {
-        self.engine.on_pressure(Arc::new(evict));
+    /// Changes the `limit` setting. Under a lower one idle pages go back at once, buffers stay, and
+    /// no memory is taken until the runtime is below it.
+    pub fn set_limit(&self, bytes: Option<u64>) {
+        self.engine.set_limit(bytes);
     }
 
     /// Sets what is called, with a snapshot, when an allocation has failed.

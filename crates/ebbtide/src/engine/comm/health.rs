@@ -251,6 +251,7 @@ impl Watchdog {
             standing: if abandoned { Standing::Orphaned } else { Standing::Unknown },
         };
         state.failures.add(sequence, error.clone(), spread);
+        state.heap.count_failure();
         // A late peer's kernel holds pointers into them, and nothing says when it has ended.
         watch.registered.iter().for_each(|registered| state.heap.retire_pool(registered.pool));
         drop(state);

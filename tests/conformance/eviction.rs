@@ -1,0 +1,207 @@
+//! A cache that fills the runtime gives way to requests, and loses no more than they need.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ebbtide::{
+    Buffer, Evictor, PoolOptions, Pressure, PressureCause, Result, Runtime, Sleep, Stream,
+};
+
+use crate::harness::{Bench, MIB, open, out_of_memory};
+
+suite!(Plan::ranks(1), [sim, host, cuda]:
+    a_try_calls_nobody_back_and_is_no_failure,
+    two_threads_never_fail_while_something_can_go,
+    eviction_goes_on_past_an_entry_that_is_still_shared,
+    a_request_that_can_never_fit_evicts_nothing,
+    a_pools_cap_concerns_only_its_own_evictors,
+    a_capture_evicts_only_what_it_needs,
+    a_wake_and_a_reservation_evict,
+    evictors_are_asked_in_turn_until_they_are_dropped,
+    the_budget_fits_beside_named_pools,
+    a_limit_can_change,
+);
+suite!(Plan::ranks(1), [host, cuda]: a_capture_waits_for_a_busy_device_before_it_fails);
+
+const ENTRY: usize = 2 << 20;
+
+#[derive(Clone, Default)]
+struct Cache(Arc<Mutex<VecDeque<Arc<Buffer<u8>>>>>);
+
+impl Cache {
+    /// Takes all the memory that is left, and evicts the oldest entry under pressure.
+    fn filling(a: &Stream) -> (Self, Evictor) {
+        let cache = Self::default();
+        std::iter::from_fn(|| a.try_alloc(ENTRY).unwrap()).for_each(|entry| cache.push(entry));
+        let evicted = cache.clone();
+        (cache, a.runtime().add_evictor(move |_| evicted.pop()))
+    }
+
+    fn push(&self, entry: Buffer<u8>) {
+        self.0.lock().unwrap().push_back(Arc::new(entry));
+    }
+
+    fn pop(&self) -> bool {
+        self.0.lock().unwrap().pop_front().is_some()
+    }
+
+    fn len(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+}
+
+fn limited(t: &Bench) -> Result<(Runtime, Stream)> {
+    open(t.builder().limit("64MiB").set("page_size", "2MiB"))
+}
+
+fn a_try_calls_nobody_back_and_is_no_failure(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let (cache, _evictor) = Cache::filling(&a);
+    runtime.on_out_of_memory(|_, _| panic!("a try was reported"));
+    let (mut entries, pool) = (cache.0.lock().unwrap(), runtime.pool(PoolOptions::new("other"))?);
+    assert!(a.try_alloc::<u8>(ENTRY)?.is_none() && pool.try_alloc::<u8>(&a, ENTRY)?.is_none());
+    entries.pop_front();
+    assert!(a.try_alloc::<u8>(ENTRY)?.is_some());
+    assert_eq!((entries.len(), runtime.stats().out_of_memory), (31, 0));
+    Ok(())
+}
+
+fn two_threads_never_fail_while_something_can_go(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let (cache, _evictor) = Cache::filling(&a);
+    let insert = || {
+        let own = runtime.stream()?;
+        (0..1000).try_for_each(|_| own.alloc(ENTRY).map(|entry| cache.push(entry)))
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(insert);
+        insert().and(other.join().unwrap())
+    })
+}
+
+fn eviction_goes_on_past_an_entry_that_is_still_shared(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let (cache, _evictor) = Cache::filling(&a);
+    let _running: Vec<_> = cache.0.lock().unwrap().iter().take(3).cloned().collect();
+    a.alloc::<u8>(ENTRY)?;
+    assert_eq!((cache.len(), runtime.stats().evictions), (28, 4));
+    Ok(())
+}
+
+fn a_request_that_can_never_fit_evicts_nothing(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let small = runtime.pool(PoolOptions::new("small").cap(4 * MIB))?;
+    let (cache, _evictor) = Cache::filling(&a);
+    runtime.on_pressure(|_| panic!("it cannot help"));
+    out_of_memory(a.alloc::<u8>(65 << 20));
+    out_of_memory(small.alloc::<u8>(&a, 5 << 20));
+    out_of_memory(runtime.pool(PoolOptions::new("huge").reserve(65 * MIB)));
+    assert_eq!(cache.len(), 32);
+    Ok(())
+}
+
+fn a_pools_cap_concerns_only_its_own_evictors(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let adapters = runtime.pool(PoolOptions::new("adapters").cap(4 * MIB))?;
+    let loaded = Mutex::new(Some(adapters.alloc::<u8>(&a, 4 << 20)?));
+    let (cache, _evictor) = Cache::filling(&a);
+    out_of_memory(adapters.alloc::<u8>(&a, 1 << 20));
+    let _own = adapters.add_evictor(move |pressure| {
+        let Pressure { pool, cause, shortfall_bytes, .. } = pressure;
+        assert_eq!((&**pool, *cause, *shortfall_bytes), ("adapters", PressureCause::PoolCap, MIB));
+        loaded.lock().unwrap().take().is_some()
+    });
+    adapters.alloc::<u8>(&a, 1 << 20)?;
+    assert_eq!(cache.len(), 30);
+    Ok(())
+}
+
+fn a_capture_evicts_only_what_it_needs(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let (cache, _evictor) = Cache::filling(&a);
+    let record = || a.fill(&mut a.alloc::<u8>(2 * ENTRY)?, 1);
+    let (graph, ()) = a.capture(&runtime.graph_pool(), record)?;
+    assert_eq!(cache.len(), 30);
+    graph.launch(&a)
+}
+
+fn a_capture_waits_for_a_busy_device_before_it_fails(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    a.fill(&mut a.alloc::<u8>(40 << 20)?, 1)?;
+    let busy = a.hold()?;
+    a.fill(&mut a.alloc::<u8>(40 << 20)?, 1)?;
+    runtime.on_pressure(|_| panic!("nothing needs to go"));
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(300));
+        drop(busy);
+    });
+    let (graph, ()) =
+        a.capture(&runtime.graph_pool(), || a.fill(&mut a.alloc::<u8>(32 << 20)?, 1))?;
+    graph.launch(&a)
+}
+
+fn a_wake_and_a_reservation_evict(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let sleeper = runtime.pool(PoolOptions::new("sleeper"))?;
+    let _kept = sleeper.alloc::<u8>(&a, 4 * ENTRY)?;
+    sleeper.sleep(Sleep::Discard)?;
+    assert_refused!(sleeper.sleep(Sleep::Offload), Unavailable, "discarded");
+    let (cache, _evictor) = Cache::filling(&a);
+    sleeper.wake()?;
+    assert_eq!(cache.len(), 28);
+    let _reserved = runtime.pool(PoolOptions::new("reserved").reserve(6 * MIB))?;
+    assert_eq!(cache.len(), 25);
+    Ok(())
+}
+
+fn evictors_are_asked_in_turn_until_they_are_dropped(t: &Bench) -> Result<()> {
+    let ((runtime, a), asked) = (limited(t)?, Arc::new(Mutex::new(Vec::new())));
+    let log = asked.clone();
+    let first = runtime.add_evictor(move |pressure| {
+        log.lock().unwrap().push((pressure.cause, pressure.shortfall_bytes / MIB));
+        false
+    });
+    let (cache, second) = Cache::filling(&a);
+    let _large = a.alloc::<u8>(3 * ENTRY)?;
+    assert_eq!(*asked.lock().unwrap(), [6, 4, 2].map(|mib| (PressureCause::Limit, mib)));
+    drop((first, second));
+    out_of_memory(a.alloc::<u8>(ENTRY));
+    assert_eq!((cache.len(), asked.lock().unwrap().len()), (29, 3));
+    Ok(())
+}
+
+fn the_budget_fits_beside_named_pools(t: &Bench) -> Result<()> {
+    for (limit, page) in [("256MiB", "auto"), ("1001MiB", "auto"), ("300MiB", "6MiB")] {
+        for weights in [1, (33 << 20) + 5, 100 << 20] {
+            for batch in [&[5 << 20][..], &[1000, 9 << 20, 3 << 20], &[(17 << 20) + 1, 64]] {
+                let (runtime, a) = open(t.builder().limit(limit).set("page_size", page))?;
+                let _weights =
+                    runtime.pool(PoolOptions::new("weights"))?.alloc::<u8>(&a, weights)?;
+                let run =
+                    || batch.iter().map(|&len| a.alloc::<u8>(len)).collect::<Result<Vec<_>>>();
+                runtime.reset_peaks();
+                run()?;
+                let budget = runtime.budget()?;
+                assert!(budget.available_bytes - budget.transient_bytes - budget.bytes < 24 * MIB);
+                let cache = runtime.pool(PoolOptions::new("cache"))?;
+                let _cache = cache.alloc::<u8>(&a, budget.bytes as usize)?;
+                run()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_limit_can_change(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let kept = a.alloc::<u8>(16 << 20)?;
+    drop(a.alloc::<u8>(32 << 20)?);
+    runtime.set_limit(Some(8 * MIB));
+    assert_eq!(out_of_memory(a.alloc::<u8>(1)).limit, Some(8 * MIB));
+    assert_eq!(runtime.stats().reserved_bytes, 16 * MIB);
+    runtime.check_invariants().unwrap();
+    drop(kept);
+    runtime.set_limit(None);
+    a.alloc::<u8>(100 << 20).map(drop)
+}

@@ -6,8 +6,10 @@
 #[macro_use]
 mod harness;
 
+mod all_to_all;
 mod bare_addresses;
 mod collectives;
+mod deadlines;
 mod dropped_pools;
 mod eviction;
 mod failures;
@@ -18,6 +20,7 @@ mod late_senders;
 mod lifetimes;
 mod memory;
 mod misuse;
+mod narrow_types;
 mod notices;
 mod patterns;
 mod pools;

@@ -12,9 +12,23 @@ pub(crate) enum Operation {
     AllReduce(Reduce),
     ReduceScatter(Reduce),
     AllGather,
-    Broadcast { root: usize },
-    Send { to: usize },
-    Receive { from: usize },
+    Broadcast {
+        root: usize,
+    },
+    Send {
+        to: usize,
+    },
+    Receive {
+        from: usize,
+    },
+    /// An all-to-all is one of these and then a receive for each rank in turn, even the empty
+    /// ones. They travel as any others do, but every rank makes them, so they are a collective.
+    AllToAllSend {
+        to: usize,
+    },
+    AllToAllReceive {
+        from: usize,
+    },
 }
 
 impl Operation {
@@ -26,6 +40,14 @@ impl Operation {
             Self::Broadcast { .. } => "broadcast",
             Self::Send { .. } => "send",
             Self::Receive { .. } => "receive",
+            Self::AllToAllSend { .. } | Self::AllToAllReceive { .. } => "all-to-all",
+        }
+    }
+
+    pub fn reduction(self) -> Option<Reduce> {
+        match self {
+            Self::AllReduce(how) | Self::ReduceScatter(how) => Some(how),
+            _ => None,
         }
     }
 
@@ -53,6 +75,18 @@ pub(crate) struct Call {
     pub input: u64,
     /// Zero for a send.
     pub output: u64,
+    /// For the watchdog, not the link. `Duration::MAX` is none.
+    pub deadline: Duration,
+}
+
+impl Call {
+    /// The calls as the application made them: each alone, but an all-to-all's together.
+    pub fn as_made(calls: &[Self]) -> impl Iterator<Item = &[Self]> {
+        calls.chunk_by(|_, next| {
+            use Operation::{AllToAllReceive, AllToAllSend};
+            matches!(next.operation, AllToAllSend { to: 1.. } | AllToAllReceive { .. })
+        })
+    }
 }
 
 /// What a join gives.
@@ -69,6 +103,11 @@ pub(crate) trait Link: Send + Sync {
     /// Queues the calls as one group, and returns only once they are on the stream. Called by
     /// one thread at a time. Calls that are `new` may make it take memory.
     fn submit(&self, stream: RawStream, calls: &[Call], new: bool) -> Result<()>;
+
+    /// Fails if this link's library or device cannot reduce fp8.
+    fn check_reduces_fp8(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The transport's description of a fatal error, if there has been one. Does not block, and
     /// may be called during any other method.

@@ -4,7 +4,7 @@
 //! and comes back from the [`InFlight`]. That is why it cannot be used too early.
 
 use super::{Communicator, Group, InFlight};
-use crate::backend::{Call, Operation};
+use crate::backend::Operation;
 use crate::{DType, Readable, Reduce, Result, Stream, Writable};
 
 impl Communicator {
@@ -79,6 +79,42 @@ impl Communicator {
         Ok(self.calls().run(stream, |calls| calls.all_gather(input, &mut output))?.holding(output))
     }
 
+    /// Sends each rank its part of `input`, and fills `output` with every rank's part for this
+    /// one, straight from and into the buffers. The parts lie in rank order with no gaps. The
+    /// counts give their elements, one for each rank, and any may be zero.
+    ///
+    /// What a rank sends to another must be what that one expects from it. On CUDA only the
+    /// `check_collectives` setting can tell. The parts travel as sends and receives do, so two ranks
+    /// must agree on their order with those too.
+    ///
+    /// ```
+    /// # use ebbtide::*;
+    /// # fn dispatch(comm: &Communicator, stream: &Stream, tokens: &Buffer<F8E4M3>, sends: &[usize])
+    /// # -> Result<Buffer<F8E4M3>> {
+    /// // Tell each rank how much is coming, and then send it.
+    /// let ones = vec![1; comm.world()];
+    /// let ours = stream.upload(&Vec::from_iter(sends.iter().map(|&count| count as u64)))?;
+    /// let theirs = comm.all_to_all(stream, &ours, &ones, stream.alloc(ones.len())?, &ones)?;
+    /// let receives: Vec<_> = stream.read(&theirs.wait(stream)?)?.iter().map(|&n| n as usize).collect();
+    /// let arrivals = stream.alloc(receives.iter().sum())?;
+    /// comm.all_to_all(stream, tokens, sends, arrivals, &receives)?.wait(stream)
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn all_to_all<B: Writable>(
+        &self,
+        stream: &Stream,
+        input: &impl Readable<Element = B::Element>,
+        send_counts: &[usize],
+        mut output: B,
+        receive_counts: &[usize],
+    ) -> Result<InFlight<B>> {
+        let call = self
+            .calls()
+            .run(stream, |calls| calls.all_to_all(input, send_counts, &mut output, receive_counts));
+        Ok(call?.holding(output))
+    }
+
     /// Copies rank `root`'s `data` to every rank's.
     #[track_caller]
     pub fn broadcast<B: Writable>(
@@ -90,8 +126,8 @@ impl Communicator {
         Ok(self.calls().run(stream, |calls| calls.broadcast(&mut data, root))?.holding(data))
     }
 
-    /// Sends `data` to a rank that receives as much. Ranks that send to each other at once must
-    /// do so in a [`Communicator::group`].
+    /// Sends `data` to a rank that receives as much, even if that is nothing. Ranks that send to
+    /// each other at once must do so in a [`Communicator::group`].
     #[track_caller]
     pub fn send(&self, stream: &Stream, data: &impl Readable, to: usize) -> Result<InFlight<()>> {
         self.calls().run(stream, |calls| calls.send(data, to))
@@ -147,10 +183,8 @@ impl Communicator {
         dtype: DType,
         reduce: Reduce,
     ) -> Result<InFlight<()>> {
-        self.untracked(
-            stream,
-            Call { operation: Operation::AllReduce(reduce), dtype, count, input, output },
-        )
+        let operation = Operation::AllReduce(reduce);
+        self.calls().run(stream, |group| group.push(operation, dtype, count, [input, output]))
     }
 
     /// An all-gather of `count` elements from each rank, on memory that ebbtide does not track.
@@ -167,17 +201,7 @@ impl Communicator {
         count: usize,
         dtype: DType,
     ) -> Result<InFlight<()>> {
-        self.untracked(
-            stream,
-            Call { operation: Operation::AllGather, dtype, count, input, output },
-        )
-    }
-
-    #[track_caller]
-    fn untracked(&self, stream: &Stream, call: Call) -> Result<InFlight<()>> {
-        self.calls().run(stream, |group| {
-            group.push(call);
-            Ok(())
-        })
+        let operation = Operation::AllGather;
+        self.calls().run(stream, |group| group.push(operation, dtype, count, [input, output]))
     }
 }

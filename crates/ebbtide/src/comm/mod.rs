@@ -8,6 +8,7 @@ mod in_flight;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use group::Group;
 pub use in_flight::{Finished, InFlight};
@@ -32,7 +33,7 @@ impl CommId {
 ///
 /// Every rank must make the same collective calls in the same order. Each call takes the caller's
 /// stream, runs after the work queued there, and returns an [`InFlight`]. A call that a peer does
-/// not join within the `deadline` setting fails the communicator, and so does a peer that dies or
+/// not join within [its deadline](Self::with_deadline) fails the communicator, and so does a peer that dies or
 /// aborts; join a new one to go on.
 ///
 /// ```
@@ -55,6 +56,8 @@ impl CommId {
 pub struct Communicator {
     member: Arc<Member>,
     inline: bool,
+    /// `Duration::MAX` is none.
+    deadline: Duration,
 }
 
 /// How a pool is registered with NCCL.
@@ -117,7 +120,8 @@ impl Communicator {
             }
             other => other,
         })?;
-        Ok(Self { member: Member::start(stream, link, peers, rank, world)?, inline: false })
+        let member = Member::start(stream, link, peers, rank, world)?;
+        Ok(Self { member, inline: false, deadline: runtime.settings().deadline })
     }
 
     /// This rank's number.
@@ -138,7 +142,25 @@ impl Communicator {
     /// A handle to the same communicator whose calls run on the caller's stream. That saves two
     /// waits, and lets nothing overlap.
     pub fn inline(&self) -> Self {
-        Self { member: self.member.clone(), inline: true }
+        Self { inline: true, ..self.clone() }
+    }
+
+    /// A handle to the same communicator whose collectives, sends and receives have this deadline
+    /// in place of the `deadline` setting. With `None` they wait for as long as the peers live, as
+    /// an idle pipeline stage must; an abort or a shutdown still ends them.
+    ///
+    /// A call's time runs from when the calls before it have finished. Nor does time count, for a
+    /// wait on the host or another communicator's call, while that is queued behind a call with a
+    /// longer deadline. A graph's launch has the longest deadline of the calls that it captured.
+    ///
+    /// ```
+    /// # use ebbtide::*;
+    /// # fn next_batch(comm: &Communicator, stream: &Stream, into: Buffer<u32>) -> Result<Buffer<u32>> {
+    /// comm.with_deadline(None).receive(stream, into, 0)?.synchronize()
+    /// # }
+    /// ```
+    pub fn with_deadline(&self, deadline: Option<Duration>) -> Self {
+        Self { deadline: deadline.unwrap_or(Duration::MAX), ..self.clone() }
     }
 
     /// Fails if the communicator has.
@@ -171,7 +193,8 @@ impl Communicator {
     }
 
     /// Runs each collective at several sizes and waits for them. NCCL takes memory at first use,
-    /// so call this on every rank before sizing a cache or capturing a graph.
+    /// so call this on every rank before sizing a cache or capturing a graph. It leaves out
+    /// all-to-all, which connects every pair of ranks: a program that uses it should make one too.
     pub fn warm_up(&self) -> Result<()> {
         let _tag = crate::tag("warm-up");
         let (runtime, stream, world) = (self.runtime(), self.stream(), self.world());

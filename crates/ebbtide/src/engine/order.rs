@@ -162,7 +162,7 @@ impl Engine {
     /// Blocks until the work has finished, or the deadline has passed.
     pub fn wait_on_host(&self, stamp: Stamp, what: &'static str) -> Result<()> {
         let deadline = self.settings.deadline;
-        if self.finishes(stamp, deadline)? {
+        if self.finishes_in_turn(stamp, deadline)? {
             return Ok(());
         }
         // A stuck collective has the same deadline. Its watchdog can name it and free the stream.

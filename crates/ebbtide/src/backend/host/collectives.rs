@@ -201,7 +201,10 @@ impl Exchange<'_> {
                     self.peers.others().try_for_each(|p| self.send(p, input.get()))?;
                 }
                 Operation::Broadcast { root } => self.receive(root, output.get_mut())?,
-                Operation::Send { .. } | Operation::Receive { .. } => return Ok(()),
+                Operation::Send { .. }
+                | Operation::Receive { .. }
+                | Operation::AllToAllSend { .. }
+                | Operation::AllToAllReceive { .. } => return Ok(()),
             }
         }
         self.peers.others().try_for_each(|peer| self.flush(peer))
@@ -223,7 +226,7 @@ pub(super) unsafe fn run(peers: &Peers, calls: &[Call], interrupted: &dyn Fn() -
         |lane, call| Exchange { peers, lane, total: operands(call).0.bytes, interrupted };
     let mut to_self = VecDeque::new();
     for call in calls {
-        if let Operation::Send { to } = call.operation {
+        if let Operation::Send { to } | Operation::AllToAllSend { to } = call.operation {
             // SAFETY: the caller's promise.
             let data = unsafe { operands(call).0.get() };
             match to == peers.rank {
@@ -238,7 +241,7 @@ pub(super) unsafe fn run(peers: &Peers, calls: &[Call], interrupted: &dyn Fn() -
     }
     let unmatched = || "a transfer to the same rank needs its other half in the group".to_owned();
     for call in calls {
-        if let Operation::Receive { from } = call.operation {
+        if let Operation::Receive { from } | Operation::AllToAllReceive { from } = call.operation {
             // SAFETY: the caller's promise.
             let into = unsafe { operands(call).1.get_mut() };
             if from == peers.rank {
@@ -253,7 +256,9 @@ pub(super) unsafe fn run(peers: &Peers, calls: &[Call], interrupted: &dyn Fn() -
         return Err(unmatched());
     }
     calls.iter().try_for_each(|call| match call.operation {
-        Operation::Send { to } if to != peers.rank => exchange(Lane::PointToPoint, call).flush(to),
+        Operation::Send { to } | Operation::AllToAllSend { to } if to != peers.rank => {
+            exchange(Lane::PointToPoint, call).flush(to)
+        }
         _ => Ok(()),
     })
 }

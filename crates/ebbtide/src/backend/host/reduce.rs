@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::{DType, Reduce};
+use crate::{DType, F8E4M3, F8E5M2, Reduce};
 
 trait Reducible: Pod {
     /// The type that partial results are kept in.
@@ -68,6 +68,7 @@ macro_rules! reducible {
 
 reducible!(integers: i8, u8, i32, u32, i64, u64);
 reducible!(floats: f16 as f32: f16::from_f32, bf16 as f32: bf16::from_f32, f32 as f32: f32::from, f64 as f64: f64::from);
+reducible!(floats: F8E4M3 as f32: F8E4M3::from_f32, F8E5M2 as f32: F8E5M2::from_f32);
 
 /// A message's bytes need not be aligned.
 fn elements<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
@@ -124,6 +125,9 @@ pub(super) fn reduce(dtype: DType, how: Reduce, parts: &[Vec<u8>], out: &mut [u8
         DType::BF16 => reduce_as::<bf16>,
         DType::F32 => reduce_as::<f32>,
         DType::F64 => reduce_as::<f64>,
+        DType::F8E4M3 => reduce_as::<F8E4M3>,
+        DType::F8E5M2 => reduce_as::<F8E5M2>,
+        DType::I16 | DType::U16 => unreachable!("such a call is refused before it is queued"),
     };
     typed(how, parts, out);
 }

@@ -90,8 +90,10 @@ impl SimLink {
             Operation::ReduceScatter(_) => (self.world, 1),
             Operation::AllGather => (1, self.world),
             Operation::Broadcast { root } if root == self.rank => (1, 0),
-            Operation::Send { .. } => (1, 0),
-            Operation::Broadcast { .. } | Operation::Receive { .. } => (0, 1),
+            Operation::Send { .. } | Operation::AllToAllSend { .. } => (1, 0),
+            Operation::Broadcast { .. }
+            | Operation::Receive { .. }
+            | Operation::AllToAllReceive { .. } => (0, 1),
         };
         let access = |address, parts: usize, kind| {
             let bytes = (call.count * call.dtype.size() * parts) as u64;

@@ -69,6 +69,7 @@ impl Bench {
             count: 64,
             input: self.base,
             output: self.base,
+            deadline: WAIT,
         };
         link.submit(stream, &[call], false).unwrap();
     }

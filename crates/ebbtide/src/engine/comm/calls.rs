@@ -67,10 +67,10 @@ impl Calls<'_> {
         let (watchdog, origin) = (&self.member.watchdog, stream.engine.origin(self.site));
         let mut state = stream.engine.state();
         let State { heap, timeline, .. } = &mut *state;
-        for call in self.calls {
-            let name = self.own_name.unwrap_or(call.operation.name());
+        for made in Call::as_made(self.calls) {
+            let name = self.own_name.unwrap_or(made[0].operation.name());
             let id = CollectiveId::new(communicator, name, sequence);
-            let operand = larger_operand(call, watchdog.world);
+            let operand = larger_operand(made, watchdog.world);
             heap.count_collective(timeline, (id, stream.id), operand, origin.clone());
         }
         drop(state);
@@ -78,20 +78,27 @@ impl Calls<'_> {
     }
 
     fn name(&self) -> &'static str {
-        self.own_name.unwrap_or(match self.calls {
-            [only] => only.operation.name(),
+        let mut made = Call::as_made(self.calls);
+        self.own_name.unwrap_or(match (made.next(), made.next()) {
+            (Some(only), None) => only[0].operation.name(),
             _ => "group",
         })
     }
 }
 
 /// Its address and bytes.
-fn larger_operand(call: &Call, world: usize) -> (u64, u64) {
-    let part = (call.count as u64).saturating_mul(call.dtype.size() as u64);
+fn larger_operand(made: &[Call], world: usize) -> (u64, u64) {
+    let bytes = |call: &Call| (call.count as u64).saturating_mul(call.dtype.size() as u64);
+    let (call, part) = (&made[0], bytes(&made[0]));
     match call.operation {
         Operation::ReduceScatter(_) => (call.input, part.saturating_mul(world as u64)),
         Operation::AllGather => (call.output, part.saturating_mul(world as u64)),
         Operation::Send { .. } => (call.input, part),
+        Operation::AllToAllSend { .. } => {
+            let [sent, received] =
+                [0, 1].map(|half| made[half..].iter().step_by(2).map(bytes).sum());
+            if sent > received { (call.input, sent) } else { (made[1].output, received) }
+        }
         _ => (call.output, part),
     }
 }

@@ -66,6 +66,7 @@ struct Begun {
     first: Option<Stamp>,
     /// Since when it has had its turn.
     since: Instant,
+    deadline: Duration,
 }
 
 #[derive(Clone)]
@@ -172,7 +173,12 @@ impl Watchdog {
         }
         let id = CollectiveId::new(self.number, operation, watch.last_sequence + 1);
         watch.last_sequence += u64::from(numbered);
-        watch.calling = Some(Begun { id, first, since: Instant::now() });
+        let usual = self.engine.settings.deadline;
+        let deadline = calls.iter().map(|call| call.deadline).max().unwrap_or(usual);
+        if deadline != usual {
+            self.engine.communicators.deadlines_differ.store(true, Ordering::Release);
+        }
+        watch.calling = Some(Begun { id, first, since: Instant::now(), deadline });
         for call in running {
             match call.operation.peer() {
                 Some(peer) => *watch.transfers.entry(peer).or_default() += 1,
@@ -321,6 +327,30 @@ impl Watchdog {
         }
     }
 
+    /// The fence of an unfinished call that `work` follows, whose deadline is over `deadline`.
+    pub(super) fn longer_call_before(&self, work: Stamp, deadline: Duration) -> Option<Stamp> {
+        let mut watch = lock(&self.watch);
+        if watch.failure.is_some() {
+            return None;
+        }
+        let state = self.engine.state();
+        watch.forget_seen(&state);
+        let &(_, fence) = watch.queued.iter().find(|(call, _)| call.deadline > deadline)?;
+        let first_after = state.timeline.first_after(work.stream, fence)?;
+        (first_after.epoch <= work.epoch).then_some(fence)
+    }
+
+    /// Keeps the oldest call's time from running while it is queued behind another communicator's
+    /// call that may take longer.
+    pub(super) fn allow_for_longer_calls(&self) {
+        let Some((call, fence)) = lock(&self.watch).queued.front().copied() else { return };
+        if self.engine.communicators.longer_call_before(fence, call.deadline).is_some()
+            && let Some((oldest, _)) = lock(&self.watch).queued.front_mut()
+        {
+            oldest.since = Instant::now();
+        }
+    }
+
     /// Returns the oldest call that is left.
     fn forget_seen(&self) -> Option<(Stamp, Instant)> {
         let mut watch = lock(&self.watch);
@@ -330,9 +360,10 @@ impl Watchdog {
 }
 
 impl Watch {
-    pub fn oldest(&self) -> Option<(CollectiveId, Instant)> {
+    /// With the time since which it has had its turn, and its deadline.
+    pub fn oldest(&self) -> Option<(CollectiveId, Instant, Duration)> {
         let oldest = self.queued.front().map(|&(call, _)| call).or(self.calling);
-        oldest.map(|call| (call.id, call.since))
+        oldest.map(|call| (call.id, call.since, call.deadline))
     }
 
     /// The failure, if the calls so far or the `next` ones are more than a peer made before it left.
@@ -355,7 +386,8 @@ impl Watch {
     fn forget_seen(&mut self, state: &State) {
         let seen = self.queued.iter().take_while(|call| state.timeline.seen(call.1)).count();
         self.queued.drain(..seen);
-        if let Some((next, _)) = self.queued.front_mut().filter(|_| seen > 0) {
+        let next = self.queued.front_mut().map(|(next, _)| next).or(self.calling.as_mut());
+        if let Some(next) = next.filter(|_| seen > 0) {
             next.since = Instant::now();
         }
     }
@@ -384,7 +416,8 @@ mod tests {
     fn calls_that_a_peer_made_before_it_left_can_still_be_made() {
         let departures = vec![(1, Tally { collectives: 0, transfers: 1 })];
         let watch = Watch { departures, ..Watch::default() };
-        let call = |operation| Call { operation, dtype: DType::U8, count: 1, input: 0, output: 0 };
+        let (dtype, deadline) = (DType::U8, Duration::MAX);
+        let call = |operation| Call { operation, dtype, count: 1, input: 0, output: 0, deadline };
         let [theirs, another] = [1, 2].map(|from| call(Receive { from }));
         assert_eq!(watch.outlasts_a_peer(&[theirs, another, another]), None);
         assert!(watch.outlasts_a_peer(&[theirs, theirs]).is_some());

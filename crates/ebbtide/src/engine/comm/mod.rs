@@ -8,13 +8,15 @@ mod seen;
 mod watchdog;
 
 use std::sync::{Arc, Condvar};
+use std::time::Duration;
 
 pub(crate) use calls::Calls;
+use ebbtide_core::Stamp;
 pub(super) use health::Turn;
 pub(crate) use health::Watchdog;
 pub(super) use roster::Communicators;
 
-use super::{State, StreamState};
+use super::{Engine, State, StreamState};
 use crate::Result;
 use crate::backend::Link;
 use crate::locks::{Rank, Ranked, Unlocked};
@@ -64,5 +66,22 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         self.watchdog.begin_closing(true);
+    }
+}
+
+impl Engine {
+    /// As [`Engine::finishes`], but time behind a call with a longer deadline does not count. That
+    /// call's watchdog bounds it, unless the application asked for no bound.
+    pub(super) fn finishes_in_turn(&self, work: Stamp, timeout: Duration) -> Result<bool> {
+        let longer_call = || self.communicators.longer_call_before(work, timeout);
+        loop {
+            if let Some(call) = longer_call() {
+                self.finishes(call, timeout)?;
+            } else if self.finishes(work, timeout)? {
+                return Ok(true);
+            } else if longer_call().is_none() {
+                return Ok(false);
+            }
+        }
     }
 }

@@ -61,7 +61,8 @@ impl Watchdog {
         }
         let (ours, watch) = (&self.engine.addresses, lock(&self.watch));
         let is_fixed = |address| watch.registered.iter().any(|r| r.addresses.contains(&address));
-        let mut addresses = calls.iter().flat_map(|call| [call.input, call.output]);
+        let with_data = calls.iter().filter(|call| call.count > 0);
+        let mut addresses = with_data.flat_map(|call| [call.input, call.output]);
         if addresses.all(|address| !ours.contains(&address) || is_fixed(address)) {
             return Ok(());
         }

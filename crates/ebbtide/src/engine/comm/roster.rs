@@ -3,9 +3,11 @@
 //! One communicator's garbage can be another's input, with the call already queued. So a failure
 //! takes such communicators with it, and no link is aborted until all their peers know.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
+
+use ebbtide_core::Stamp;
 
 use super::health::Watchdog;
 use crate::locks::{Rank, Ranked};
@@ -19,11 +21,17 @@ pub(in crate::engine) struct Communicators {
     /// Those that have failed are in the order of their failures. It is locked while one spreads.
     open: Ranked<Vec<Arc<Watchdog>>>,
     made: AtomicU64,
+    /// A call has had a deadline of its own.
+    pub(super) deadlines_differ: AtomicBool,
 }
 
 impl Default for Communicators {
     fn default() -> Self {
-        Self { open: Ranked::new(Rank::Roster, Vec::new()), made: 0.into() }
+        Self {
+            open: Ranked::new(Rank::Roster, Vec::new()),
+            made: 0.into(),
+            deadlines_differ: false.into(),
+        }
     }
 }
 
@@ -48,6 +56,14 @@ impl Communicators {
 
     pub fn any_open(&self) -> bool {
         !lock(&self.open).is_empty()
+    }
+
+    /// The fence of an unfinished call that `work` follows, whose deadline is over `deadline`.
+    pub(super) fn longer_call_before(&self, work: Stamp, deadline: Duration) -> Option<Stamp> {
+        if !self.deadlines_differ.load(Ordering::Acquire) {
+            return None;
+        }
+        lock(&self.open).iter().find_map(|watchdog| watchdog.longer_call_before(work, deadline))
     }
 
     /// Records any failure that could have made work finish over garbage by now.

@@ -14,8 +14,9 @@ impl Seen {
     #[inline]
     pub fn has_news(&mut self, calls: &[Call]) -> bool {
         let mut news = false;
-        for call in calls {
-            let size = 1 << call.count.leading_zeros();
+        for made in Call::as_made(calls) {
+            let (call, longest) = (made[0], made.iter().map(|part| part.count).max());
+            let size = 1 << longest.unwrap_or(0).leading_zeros();
             let kind = (call.operation, call.dtype);
             match self.0.iter_mut().find(|known| (known.0, known.1) == kind) {
                 Some((.., sizes)) if *sizes & size != 0 => continue,

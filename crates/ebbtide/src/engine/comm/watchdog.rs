@@ -127,11 +127,12 @@ impl Watchdog {
     /// Why the oldest call will never finish, if that is so.
     fn diagnose(&self, closing: Option<Instant>) -> Option<FailureCause> {
         let settings = &self.engine.settings;
-        let (oldest, since) = lock(&self.watch).oldest()?;
+        self.allow_for_longer_calls();
+        let oldest @ (_, since, deadline) = lock(&self.watch).oldest()?;
         let cause = if let Some(fault) = self.link.fault() {
             FailureCause::Transport(fault)
-        } else if since.elapsed() > settings.deadline {
-            FailureCause::Deadline(settings.deadline)
+        } else if since.elapsed() > deadline {
+            FailureCause::Deadline(deadline)
         } else if closing.is_some_and(|since| since.elapsed() > settings.shutdown_deadline) {
             FailureCause::Deadline(settings.shutdown_deadline)
         } else {
@@ -139,7 +140,7 @@ impl Watchdog {
         };
         // One last look: a peer that has left may have done its part first.
         self.poll_oldest(Duration::ZERO, TICK);
-        (lock(&self.watch).oldest()? == (oldest, since)).then_some(cause)
+        (lock(&self.watch).oldest()? == oldest).then_some(cause)
     }
 
     fn wake(&self, all: bool) {

@@ -63,7 +63,7 @@ pub(super) unsafe fn issue(
     call: &Call,
 ) -> Result<Progress> {
     let (input, output, stream) = (call.input as _, call.output as _, stream.0 as _);
-    let (count, dtype) = (call.count, data_type(call.dtype));
+    let (count, dtype) = elements(call);
     // SAFETY: the caller's promise.
     unsafe {
         match call.operation {
@@ -83,18 +83,20 @@ pub(super) unsafe fn issue(
                 "ncclBroadcast",
                 result::broadcast(input, output, count, dtype, root as _, comm, stream),
             ),
-            Operation::Send { to } => {
+            Operation::Send { to } | Operation::AllToAllSend { to } => {
                 check("ncclSend", result::send(input, count, dtype, to as _, comm, stream))
             }
-            Operation::Receive { from } => {
+            Operation::Receive { from } | Operation::AllToAllReceive { from } => {
                 check("ncclRecv", result::recv(output, count, dtype, from as _, comm, stream))
             }
         }
     }
 }
 
-fn data_type(dtype: DType) -> Type {
-    match dtype {
+/// A call's count and type. What NCCL lacks, or has only on some GPUs, is moved as bytes.
+fn elements(call: &Call) -> (usize, Type) {
+    let reduces = call.operation.reduction().is_some();
+    let dtype = match call.dtype {
         DType::I8 => Type::ncclInt8,
         DType::U8 => Type::ncclUint8,
         DType::I32 => Type::ncclInt32,
@@ -105,7 +107,13 @@ fn data_type(dtype: DType) -> Type {
         DType::BF16 => Type::ncclBfloat16,
         DType::F32 => Type::ncclFloat32,
         DType::F64 => Type::ncclFloat64,
-    }
+        DType::F8E4M3 if reduces => Type::ncclFloat8e4m3,
+        DType::F8E5M2 if reduces => Type::ncclFloat8e5m2,
+        DType::F8E4M3 | DType::F8E5M2 | DType::I16 | DType::U16 => {
+            return (call.count * call.dtype.size(), Type::ncclUint8);
+        }
+    };
+    (call.count, dtype)
 }
 
 fn reduction(how: Reduce) -> Op {
@@ -115,5 +123,24 @@ fn reduction(how: Reduce) -> Op {
         Reduce::Min => Op::ncclMin,
         Reduce::Max => Op::ncclMax,
         Reduce::Average => Op::ncclAvg,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_reduction_tells_nccl_of_fp8_and_nothing_of_16_bit_integers() {
+        let given = |operation, dtype| {
+            let deadline = std::time::Duration::MAX;
+            elements(&Call { operation, dtype, count: 3, input: 0, output: 0, deadline })
+        };
+        let (sum, send) = (Operation::AllReduce(Reduce::Sum), Operation::Send { to: 0 });
+        assert_eq!(given(sum, DType::F8E4M3), (3, Type::ncclFloat8e4m3));
+        assert_eq!(given(sum, DType::F8E5M2), (3, Type::ncclFloat8e5m2));
+        assert_eq!(given(Operation::AllGather, DType::F8E5M2), (3, Type::ncclUint8));
+        assert_eq!(given(send, DType::I16), (6, Type::ncclUint8));
+        assert_eq!(given(send, DType::F16), (3, Type::ncclFloat16));
     }
 }

@@ -15,7 +15,7 @@ use cudarc::nccl::sys;
 use self::calls::{check, grouped, issue};
 use self::comm::{Comm, Registration};
 pub(super) use self::id::new_id;
-use super::context::Context;
+use super::context::{Context, during};
 use super::public::Library;
 use super::timeout::{timed_out, within};
 use super::{Meter, loader, lock};
@@ -30,6 +30,13 @@ const SPLIT_NO_COLOR: i32 = -1;
 const WINDOW_SYMMETRIC: i32 = 1;
 /// Earlier versions' window kernels never look at the abort flag.
 const ABORTABLE_WINDOWS: [u32; 3] = [2, 29, 7];
+/// The first version with fp8, and the first generation of GPU on which it reduces it.
+const FP8_VERSION: [u32; 3] = [2, 24, 0];
+const FP8_GENERATION: i32 = 9;
+
+fn is_before(version: &str, first: [u32; 3]) -> bool {
+    version.split('.').map_while(|part| part.parse::<u32>().ok()).lt(first)
+}
 
 pub(super) struct NcclLink {
     comm: Arc<Comm>,
@@ -80,6 +87,19 @@ impl Link for NcclLink {
             };
             self.comm.settle("ncclGroupEnd", raw, progress)
         }
+    }
+
+    fn check_reduces_fp8(&self) -> Result<()> {
+        let version = &loader::load(Library::Nccl)?.version;
+        let capability = self.comm.context.cudarc().compute_capability();
+        let (major, minor) = capability.map_err(during("cuDeviceGetAttribute"))?;
+        if major >= FP8_GENERATION && !is_before(version, FP8_VERSION) {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "reducing fp8 needs NCCL 2.24 and compute capability 9.0, and this rank has NCCL \
+             {version} and {major}.{minor}; reduce in a wider type"
+        )))
     }
 
     fn fault(&self) -> Option<String> {
@@ -133,8 +153,7 @@ impl Link for NcclLink {
 
     fn register(&self, address: u64, bytes: u64, window: bool) -> Result<Opaque> {
         let library = loader::load(Library::Nccl)?;
-        let version = library.version.split('.').map_while(|part| part.parse::<u32>().ok());
-        if window && version.lt(ABORTABLE_WINDOWS) {
+        if window && is_before(&library.version, ABORTABLE_WINDOWS) {
             return Err(Error::Unsupported(format!(
                 "windows need NCCL 2.29.7 or later, since before that a collective on one cannot \
                  be aborted, and this is {}; use `Registration::Buffers`",

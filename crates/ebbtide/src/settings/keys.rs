@@ -18,6 +18,7 @@ impl Key {
             !text.ends_with(char::is_alphabetic) && text.contains(|c| matches!(c, '1'..='9'));
         // Programs pass exact counts of bytes, and nobody means a million MiB.
         let slip = bare
+            && self.name != "snapshots"
             && values::size(text).is_some_and(|bytes| bytes < MIB)
             && (self.read)(&mut Settings::default(), &format!("{text}MiB")).is_ok();
         slip.then(|| {
@@ -46,7 +47,7 @@ macro_rules! key {
 const SIZE: &str = "a size of at most 1PiB, such as 512M or 1.5GiB";
 const DURATION: &str = "a time from 1ms to 365d, such as 500ms, 30s or 2m";
 
-pub(super) const KEYS: [Key; 12] = [
+pub(super) const KEYS: [Key; 13] = [
     key!(
         limit,
         "the most device memory that the runtime takes",
@@ -130,6 +131,17 @@ pub(super) const KEYS: [Key; 12] = [
         show_size,
         SIZE
     ),
+    Key {
+        name: "snapshots",
+        about: "where the preload library writes snapshots, on out-of-memory and at exit",
+        read: |settings, text| {
+            let folder = or("off", values::folder)(text);
+            settings.snapshots =
+                folder.ok_or("`off`, or a folder's path with no comma or colon")?;
+            Ok(())
+        },
+        show: |settings| settings.snapshots.clone().unwrap_or_else(|| "off".to_owned()),
+    },
 ];
 
 /// Names that other libraries use for the same things.

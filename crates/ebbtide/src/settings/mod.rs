@@ -8,6 +8,7 @@ mod tests;
 mod values;
 
 use std::fmt;
+use std::path::Path;
 use std::time::Duration;
 
 use self::keys::KEYS;
@@ -46,6 +47,7 @@ pub struct Settings {
     pub(crate) shutdown_deadline: Duration,
     pub(crate) check_collectives: bool,
     pub(crate) headroom: u64,
+    snapshots: Option<String>,
     sources: [SettingSource; KEYS.len()],
     warnings: [Option<String>; KEYS.len()],
 }
@@ -91,6 +93,7 @@ impl Default for Settings {
             shutdown_deadline: Duration::from_secs(10),
             check_collectives: false,
             headroom: 2 * GIB,
+            snapshots: None,
             sources: [SettingSource::Default; _],
             warnings: [const { None }; _],
         }
@@ -114,6 +117,21 @@ impl Settings {
     /// [`Error::Setting`], which suggests a remedy. The settings are then unchanged.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         self.assign(key, value, SettingSource::Builder).map_err(Error::Setting)
+    }
+
+    /// The most that all pools together may reserve.
+    pub fn limit(&self) -> Option<u64> {
+        self.limit
+    }
+
+    /// The device memory to leave free for other libraries.
+    pub fn headroom(&self) -> u64 {
+        self.headroom
+    }
+
+    /// The folder in which the preload library writes snapshots.
+    pub fn snapshots(&self) -> Option<&Path> {
+        self.snapshots.as_deref().map(Path::new)
     }
 
     /// How long the host waits for the device or for a collective.

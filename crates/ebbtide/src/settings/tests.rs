@@ -24,7 +24,7 @@ fn every_key_reaches_its_field() {
     let s = read(
         " limit : 70GiB, reserve:1.5G,page_size:8M,pending_budget:OFF,round_to:512,,\
          roundup_power2_divisions:4,idle_release:1.5s,deadline:2m,join_deadline:500ms,\
-         shutdown_deadline:1h,check_collectives:True,headroom:0,\n",
+         shutdown_deadline:1h,check_collectives:True,headroom:0,snapshots: /tmp/my run,\n",
     )
     .unwrap();
     assert_eq!((s.limit, s.reserve), (Some(70 * GIB), 1536 * MIB));
@@ -34,6 +34,7 @@ fn every_key_reaches_its_field() {
     let deadlines = [s.deadline, s.join_deadline, s.shutdown_deadline];
     assert_eq!(deadlines.map(|d| d.as_millis()), [120_000, 500, 3_600_000]);
     assert_eq!((s.check_collectives, s.headroom), (true, 0));
+    assert_eq!(s.snapshots(), Some(Path::new("/tmp/my run")));
 }
 
 #[test]
@@ -90,6 +91,8 @@ fn a_bad_value_says_what_is_expected() {
         ("deadline:NaNs", "from 1ms"),
         ("deadline:366d", "to 365d"),
         ("check_collectives:maybe", "`true` or `false`"),
+        ("snapshots:", "a folder"),
+        ("snapshots:caf\u{fffd}", "a folder"),
         ("limit=1G", "key:value"),
         ("limit:1G;reserve:4M", "comma"),
         ("limit:1G,reserve:2G", "`reserve` (2GiB) is more than `limit` (1GiB)"),
@@ -231,6 +234,7 @@ fn a_size_that_can_only_mean_bytes_gets_no_warning() {
         "headroom:1048576",
         "limit:75161927680",
         "round_to:512",
+        "snapshots:7",
         "roundup_power2_divisions:4,check_collectives:1",
     ] {
         assert_eq!(read(text).unwrap().warnings(), [""; 0], "{text}");

@@ -77,6 +77,12 @@ pub(super) fn switch(text: &str) -> Option<bool> {
     }
 }
 
+/// A path that `EBBTIDE_CONF` can carry. Bytes that were not UTF-8 have been replaced by now.
+pub(super) fn folder(text: &str) -> Option<String> {
+    let is_lost = |c: char| c.is_control() || matches!(c, ',' | ':' | char::REPLACEMENT_CHARACTER);
+    (!text.is_empty() && !text.contains(is_lost)).then(|| text.to_owned())
+}
+
 /// Extends a reader with a word that stands for no value.
 pub(super) fn or<T>(
     word: &str,

@@ -1,6 +1,6 @@
 //! Working inside an application that uses cudarc.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
@@ -50,6 +50,12 @@ impl Runtime {
         self.cuda()?.share_pages_with(device)
     }
 
+    /// The reserved bytes that a new block cannot count on. For `ebbtide-preload` only.
+    #[doc(hidden)]
+    pub fn taken_bytes(&self) -> u64 {
+        self.engine.taken_bytes()
+    }
+
     fn watched(&self, raw: RawStream, is_borrowed: bool) -> Stream {
         let inner = self.engine.adopt_stream(raw);
         inner.is_borrowed.fetch_or(is_borrowed, Relaxed);
@@ -67,6 +73,12 @@ impl Stream {
         let stream = self.inner.cuda.as_ref().ok_or_else(|| not_cuda(self.runtime()))?;
         self.inner.watch_for_captures();
         Ok(stream)
+    }
+
+    /// How many waits the runtime has queued on it. For `ebbtide-interpose` only.
+    #[doc(hidden)]
+    pub fn waits(&self) -> u64 {
+        self.inner.waits.load(Acquire)
     }
 }
 

@@ -274,6 +274,7 @@ impl StreamState {
         drop(state);
         let fenced = so_far.map_or(Ok(()), |work| engine.ensure_fence(work).map(drop));
         let outcome = fenced.and_then(|()| engine.backend.wait(self.raw, RawEvent(ticket.event)));
+        self.waits.fetch_add(1, Ordering::Release);
         engine.state().timeline.end_wait(self.id, ticket, outcome.is_ok());
         outcome.map(Ok)
     }

@@ -1,6 +1,6 @@
 //! The stream table, which ties the timeline's streams to the backend's.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub(crate) struct StreamState {
     pub(super) may_capture: AtomicBool,
     /// The application has the stream under a handle that we cannot count.
     pub is_borrowed: AtomicBool,
+    /// The waits queued on it. Each is counted before anything can rely on it.
+    pub waits: AtomicU64,
     pub(super) capture: Ranked<Option<Session>>,
     /// Work that the host has waited for in vain on behalf of an allocation here.
     pub(super) given_up_on: Ranked<Option<Stamp>>,
@@ -143,6 +145,7 @@ impl Engine {
             serial: state.timeline.serial(id),
             may_capture: false.into(),
             is_borrowed: false.into(),
+            waits: 0.into(),
             capture: Ranked::new(Rank::Session, None),
             given_up_on: Ranked::new(Rank::Leaf, None),
             device: device.clone(),

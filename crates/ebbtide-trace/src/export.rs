@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ebbtide::{BlockState, Runtime, Snapshot};
 use foldhash::HashMap;
 
-use crate::names::{Frame, FrameId, Names, Stack};
+use crate::names::{Frame, FrameId, Names, RUST_SYMBOL, Stack};
 use crate::recording::{
     Action, Block, Collective, CollectiveCall, Device, EbbtideDetails, Event, Holder, Origin,
     Recording, Segment,
@@ -198,6 +198,16 @@ fn frames_from<'a>(site: &'a Location<'a>, backtrace: &'a str) -> Vec<(&'a str, 
         } else if let Some((_, function)) = line.split_once(": ") {
             frames.push((function, "", 0));
         }
+    }
+    // A program that was put on ebbtide from outside has its call site above the driver's function.
+    if let Some(entry) = frames.iter().rposition(|frame| frame.0.ends_with("cuMemAllocAsync")) {
+        frames.drain(..=entry);
+        for (function, file, _) in &mut frames {
+            if file.is_empty() && function.contains("::") {
+                *file = RUST_SYMBOL;
+            }
+        }
+        return frames;
     }
     let same_file = |file: &str| {
         !file.is_empty()

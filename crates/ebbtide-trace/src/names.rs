@@ -9,6 +9,9 @@ use foldhash::HashMap;
 
 use crate::limits::Limits;
 
+/// The file of a Rust frame that has a symbol and no debug information.
+pub(crate) const RUST_SYMBOL: &str = "<rust>";
+
 /// A string. The default is the empty one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Name(u32);

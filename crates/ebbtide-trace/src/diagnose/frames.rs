@@ -13,13 +13,19 @@ pub(super) enum Layer {
 pub(super) fn layer(function: &str, file: &str, line: u32) -> Layer {
     const RUST_RUNTIME: [&str; 5] = ["std::", "core::", "alloc::", "ebbtide::", "ebbtide_core::"];
     const FRAMEWORKS: [&str; 4] = ["torch", "torchvision", "functorch", "triton"];
+    const RUST_FRAMEWORKS: [(&str, &str); 3] = [
+        ("cudarc::", "/cudarc-"),
+        ("candle_core::", "/candle-core"),
+        ("candle_nn::", "/candle-nn"),
+    ];
     const INSTALLED: [&str; 4] =
         ["site-packages/", "dist-packages/", ".cargo/registry/", ".cargo/git/"];
 
     let file = file.replace('\\', "/");
     let installed = INSTALLED.iter().find_map(|folder| Some(file.rsplit_once(folder)?.1));
     let package = installed.unwrap_or(&file).split_once('/').map_or("", |(package, _)| package);
-    let path = function.trim_start_matches('<');
+    // Of `<T as Trait>::method`, the type's path, or the trait's if the type has none.
+    let path = function.split(['<', '&', ' ']).find(|part| part.contains("::")).unwrap_or("");
     let launcher = file == "<string>"
         || (file.contains("/bin/") && !file.ends_with(".py") && !file.ends_with(".rs"));
     if !is_source(function, &file, line)
@@ -28,6 +34,9 @@ pub(super) fn layer(function: &str, file: &str, line: u32) -> Layer {
     {
         Layer::Runtime
     } else if FRAMEWORKS.contains(&package)
+        || RUST_FRAMEWORKS
+            .iter()
+            .any(|(root, folder)| path.starts_with(root) || file.contains(folder))
         || file.contains("pytorch/torch/")
         || file.contains("/torch/nn/")
         || file.contains("/torchinductor_")

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::frames::{Layer, Native, Phase, layer};
-use crate::names::{Frame, FrameId, Name, Names, Stack};
+use crate::names::{Frame, FrameId, Name, Names, RUST_SYMBOL, Stack};
 use crate::recording::Origin;
 
 pub(super) const UNKNOWN: &str = "(no stack)";
@@ -120,7 +120,9 @@ impl<'a> Sites<'a> {
     pub fn brief_label(&mut self, stack: Stack) -> Option<String> {
         match self.judge(stack).0 {
             Place::Unknown => None,
-            Place::Line(frame) => Some(format!("{}:{}", &self.names[frame.file], frame.line)),
+            Place::Line(frame) if &self.names[frame.file] != RUST_SYMBOL => {
+                Some(format!("{}:{}", &self.names[frame.file], frame.line))
+            }
             place => Some(self.label(Site { place, tag: Name::default() })),
         }
     }
@@ -129,6 +131,7 @@ impl<'a> Sites<'a> {
         let (file, line) = (&self.names[frame.file], frame.line);
         match &self.names[frame.function] {
             "" => format!("{file}:{line}"),
+            function if file == RUST_SYMBOL => function.into(),
             function => format!("{function} ({file}:{line})"),
         }
     }
@@ -178,5 +181,24 @@ mod tests {
         assert!(site_of(&stack[..6]).starts_with("forward "));
         assert!(site_of(&stack[..4]).starts_with("linear "));
         assert_eq!(site_of(&[]), "(no stack)");
+    }
+
+    #[test]
+    fn a_rust_site_lies_above_cudarc_and_candle_with_or_without_debug_information() {
+        let symbols = [
+            "cudarc::driver::safe::core::CudaStream::alloc",
+            "<M as candle_core::cuda_backend::Map1>::map",
+            "<alloc::vec::Vec<T> as core::iter::FromIterator<T>>::from_iter",
+            "<candle_nn::linear::Linear as candle_core::Module>::forward",
+            "<server::Mlp as candle_core::Module>::forward",
+            "server::main",
+        ];
+        assert_eq!(site_of(&symbols.map(|function| (function, RUST_SYMBOL))), symbols[4]);
+        let lines = [
+            ("alloc<f32>", "/h/.cargo/registry/src/index/cudarc-0.19.10/src/driver/safe/core.rs"),
+            ("matmul", "/h/.cargo/git/checkouts/candle-0a/1b/candle-core/src/tensor.rs"),
+            ("step", "/h/.cargo/registry/src/index/server-1.0.0/src/model.rs"),
+        ];
+        assert!(site_of(&lines).starts_with("step "));
     }
 }

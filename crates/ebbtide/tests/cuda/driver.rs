@@ -37,6 +37,25 @@ fn another_thread_works_during_a_global_capture_and_is_left_with_no_context() ->
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_runtime_can_open_while_another_is_capturing() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let stream = runtime.stream()?;
+        let mut x = stream.alloc::<u32>(4)?;
+        let (graph, other) = stream.capture(&runtime.graph_pool(), || {
+            let opening = thread::spawn(|| on_gpu().open()?.stream());
+            let other = opening.join().expect("opening does not panic")?;
+            stream.fill(&mut x, 7).map(|()| other)
+        })?;
+        assert!(other.runtime().cuda_context()?.is_event_tracking());
+        graph.launch(&stream)?;
+        assert_eq!(stream.read(&x)?, [7; 4]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_legacy_stream_works_and_the_per_thread_stream_cannot_be_attached() -> Outcome {
     in_processes(1, &[], |_| {
         let runtime = on_gpu().open()?;

@@ -51,15 +51,15 @@ impl CudaBackend {
             )));
         }
         let _caller = Entered::remember()?;
-        let device = result::device::get(ordinal as i32).map_err(during("cuDeviceGet"))?;
-        let (mut flags, mut active) = (0, 0);
-        // SAFETY: both pointers are valid for the call.
-        unsafe { driver!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
         let context = CudaContext::new(ordinal).map_err(during("cuDevicePrimaryCtxRetain"))?;
         let backend = Self::from_context(context)?;
-        if active == 0 {
-            // The device is idle, so cudarc's one synchronisation costs nothing now.
+        // With tracking on, cudarc's first stream synchronises the device, which breaks any capture
+        // under way in the process.
+        // SAFETY: nobody else has this wrapper of the context yet, so it has no slices to track.
+        unsafe {
+            backend.context().disable_event_tracking();
             backend.streams.own()?;
+            backend.context().enable_event_tracking();
         }
         Ok(backend)
     }

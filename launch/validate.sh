@@ -7,6 +7,7 @@
 # REPORT    the folder for the report, with its JSON and HTML files (default: ebbtide-report)
 # EBBTIDE   a binary to use (default: build one)
 # MODEL, TOKENS, LARGEST   the shape (llama-3.1-8b, 32768) and the largest all-reduce (1G)
+# EXPERTS   a mixture of experts, of which 4 layers run (mixtral-8x7b, or none if MODEL is set)
 # TESTS=no  leaves out the tests, which kill, freeze and abort ranks, register pools and capture
 set -uo pipefail
 
@@ -58,6 +59,21 @@ compare decode-graph --workload block --tokens 8 --steps 20 --graph
 compare prefill-graph --workload block --tokens 4096 --layers 4 --steps 3 --graph
 section "all-reduce" "$EBBTIDE" all-reduce "${ranks[@]}" -b 8 -e "${LARGEST:-1G}" -f 8 \
     --json "$folder/all-reduce.json"
+if [[ -n ${EXPERTS:-} || -z ${MODEL:-} ]]; then
+    MODEL=${EXPERTS:-mixtral-8x7b} compare experts --workload block --tokens "${TOKENS:-32768}" \
+        --layers 4 --steps 5 --modes inplace,reduce-scatter,expert-parallel
+fi
+registrations=(0 1)
+if [[ $("$EBBTIDE" all-reduce "${ranks[@]}" -b 8 -e 8 -R 2 2>&1) == *"windows need NCCL"* ]]; then
+    printf '\n## Windows\n\nNot run: this NCCL is too old.\n' >>"$report"
+else
+    compare window --workload block --tokens 8 --steps 20 --graph --modes inplace,window
+    registrations+=(2)
+fi
+for registration in "${registrations[@]}"; do
+    section "all-reduce in a graph, -R $registration" "$EBBTIDE" all-reduce "${ranks[@]}" \
+        -b 8K -e 256K -f 2 -G 10 -R "$registration" --json "$folder/all-reduce-R$registration.json"
+done
 
 echo "The report is $report" >&2
 if ((${#failed[@]} > 0)); then

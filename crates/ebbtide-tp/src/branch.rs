@@ -1,7 +1,5 @@
 //! One rank's weights for a branch of a sublayer, and the GEMMs that use them.
 
-use std::ops::Range;
-
 use ebbtide::Buffer;
 
 use crate::Result;
@@ -13,15 +11,19 @@ use crate::values::{Float, Matrix};
 /// Each buffer holds one expert's weight after another.
 pub(crate) struct BranchWeights<T: Float> {
     feed: Feed,
-    routing: Routing,
+    pub routing: Routing,
+    /// How many this rank has weights for.
+    experts: usize,
     /// `None` if the branch has no column-parallel GEMM.
     column_parallel: Option<Buffer<T>>,
     row_parallel: Buffer<T>,
 }
 
-/// Where a branch reads and writes. The addresses are those of the first of `rows`.
-pub(crate) struct Operands {
-    pub rows: Range<usize>,
+/// Where a branch reads and writes. `out` may be `input` if the branch widens.
+pub(crate) struct Operands<'a> {
+    pub batches: &'a [Batch],
+    /// From one row of a batch to the next, in rows.
+    pub step: usize,
     pub input: u64,
     pub out: u64,
     /// Whether `out` holds another branch's result, to be added to.
@@ -37,6 +39,7 @@ impl<T: Float> BranchWeights<T> {
         Ok(Self {
             feed: branch.feed,
             routing: branch.routing,
+            experts: branch.experts.len(),
             column_parallel: (!widening.is_empty())
                 .then(|| stack(kernels, &widening))
                 .transpose()?,
@@ -45,13 +48,20 @@ impl<T: Float> BranchWeights<T> {
     }
 
     /// # Safety
-    /// `input` and `out` must hold the rows, and `workspace` its bytes. In the stream's order, the
+    /// `input` and `out` must hold the batches, and `workspace` its bytes. In the stream's order, the
     /// first must be readable and the others writable.
-    pub unsafe fn run(&self, kernels: &Kernels<T>, shard: Shard<'_>, on: &Operands) -> Result<()> {
-        let (stream, hidden, routing) = (&kernels.stream, shard.model.hidden, self.routing);
-        let batches = routing.batches(&on.rows);
-        let (token_stride, workspace) = (routing.period * hidden, on.workspace);
-        let inner = self.row_parallel.len() / routing.experts / hidden;
+    pub unsafe fn run(
+        &self,
+        kernels: &Kernels<T>,
+        shard: Shard<'_>,
+        on: &Operands<'_>,
+    ) -> Result<()> {
+        let (stream, hidden, batches) = (&kernels.stream, shard.model.hidden, on.batches);
+        if batches.is_empty() {
+            return Ok(());
+        }
+        let (token_stride, workspace) = (on.step * hidden, on.workspace);
+        let inner = self.row_parallel.len() / self.experts / hidden;
         let row_parallel = self.row_parallel.read_on(stream)?;
         let narrow = |input: u64, input_stride: usize| {
             batches.iter().try_for_each(|batch| {
@@ -77,12 +87,12 @@ impl<T: Float> BranchWeights<T> {
         };
 
         let _tag = ebbtide::tag("activations");
-        let rows = on.rows.len() * routing.per_token;
-        let width = column_parallel.len() / routing.experts / hidden;
+        let rows = batches.iter().map(|batch| batch.rows).sum::<usize>();
+        let width = column_parallel.len() / self.experts / hidden;
         let column_parallel = column_parallel.read_on(stream)?;
         let mut wide = stream.alloc::<T>(rows * width)?;
         let wide = wide.write_on(stream)?;
-        for &Batch { expert, first_row, rows, first_activation, .. } in &batches {
+        for &Batch { expert, first_row, rows, first_activation, .. } in batches {
             let gemm = Gemm {
                 input: on.input + bytes::<T>(first_row * hidden),
                 input_stride: token_stride,

@@ -83,7 +83,7 @@ mod tests {
     fn tally(backend: BackendKind, workload: Workload, spoilt: bool) -> (u64, u64) {
         let model = Model { hidden: 48, layers: 16, ..Model::preset("small").unwrap() };
         let model = Model { intermediate: 24, head_width: 2, ..model };
-        let shard = Shard { model: &model, workload, rank: 0, world: 1 };
+        let shard = Shard { model: &model, workload, rank: 0, world: 1, whole_experts: false };
         let runtime = Runtime::builder().backend(backend).open().unwrap();
         let kernels = Kernels::<bf16>::load(runtime.stream().unwrap(), &model).unwrap();
         let mut network = Network::new(&kernels, shard, 9).unwrap();

@@ -77,7 +77,7 @@ pub struct Comparison {
     pub precision: Precision,
     /// Each step's tokens. A step is one pass through all the layers.
     pub tokens: Vec<usize>,
-    /// The modes, in order. Empty means all that can run.
+    /// The modes, in order. Empty means those of [`Mode::ALL`] that can run.
     pub modes: Vec<Mode>,
     /// Whether to capture each pass in a graph and replay it.
     pub graph: bool,
@@ -200,13 +200,15 @@ impl Comparison {
             Some("is a baseline, and baselines do not run in a graph")
         } else if mode == Mode::DriverPool && backend != BackendKind::Cuda {
             Some("needs the cuda backend")
+        } else if mode == Mode::ExpertParallel && !self.shard(0, 1).routes_tokens() {
+            Some("needs the block workload, and a layer with routed experts")
         } else {
             None
         }
     }
 
     pub(crate) fn shard(&self, rank: usize, world: usize) -> Shard<'_> {
-        Shard { model: &self.model, workload: self.workload, rank, world }
+        Shard { model: &self.model, workload: self.workload, rank, world, whole_experts: false }
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

@@ -17,6 +17,7 @@
 
 pub mod all_reduce;
 mod branch;
+mod capture;
 mod check;
 mod comparison;
 mod error;
@@ -27,6 +28,7 @@ mod measure;
 mod modes;
 mod network;
 mod reference;
+mod registered;
 mod report;
 mod routing;
 mod shape;

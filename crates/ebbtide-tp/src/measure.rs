@@ -4,7 +4,9 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use ebbtide::{AccountBasis, BackendKind, Graph, HistoryOptions, Reduce, Runtime, Snapshot};
+use ebbtide::{
+    AccountBasis, BackendKind, Graph, HistoryOptions, Pool, Reduce, Registration, Runtime, Snapshot,
+};
 use ebbtide_launch::Rank;
 
 use crate::check::Check;
@@ -13,7 +15,7 @@ use crate::modes::Strategy;
 use crate::network::{Network, Piece};
 use crate::shape::Shard;
 use crate::values::Float;
-use crate::{Comparison, Mode, ModeReport, Result, reference};
+use crate::{Comparison, Mode, ModeReport, Result, capture, reference, registered};
 
 const HISTORY_EVENTS: usize = 1 << 18;
 
@@ -54,19 +56,37 @@ impl<'a, T: Float> Bench<'a, T> {
 
     /// `starting` is told of each step.
     pub fn measure(&self, mode: Mode, starting: &dyn Fn(usize)) -> Result<ModeReport> {
-        let runtime = self.runtime;
-        let expected = self.expected(mode);
         self.release_cache()?;
-        let mut network = Network::new(&self.kernels, self.shard, self.comparison.most_tokens())?;
+        if mode != Mode::Window {
+            return self.measure_with(mode, None, starting);
+        }
+        let rows = self.comparison.most_tokens().next_multiple_of(self.shard.world);
+        let bytes = (rows * self.comparison.row_bytes()) as u64;
+        let window = registered::pool(self.rank, 1, bytes, Registration::Window)?;
+        let report = self.measure_with(mode, Some(&window), starting)?;
+        // Or it would count against the next mode.
+        registered::release(self.runtime, window)?;
+        Ok(report)
+    }
+
+    fn measure_with(
+        &self,
+        mode: Mode,
+        window: Option<&Pool>,
+        starting: &dyn Fn(usize),
+    ) -> Result<ModeReport> {
+        let (runtime, expected) = (self.runtime, self.expected(mode));
+        let shard = Shard { whole_experts: mode == Mode::ExpertParallel, ..self.shard };
+        let mut network = Network::new(&self.kernels, shard, self.comparison.most_tokens())?;
         let mut check = Check::new(&self.kernels, self.shard, &expected)?;
-        self.warm_up(mode, &mut network)?;
+        self.warm_up(mode, window, &mut network)?;
         self.release_cache()?;
 
         runtime.reset_peaks();
         let mut report = ModeReport::new(mode, runtime.stats().live_bytes);
         let records = self.comparison.snapshots && self.rank.index() == 0;
         runtime.record_history(records.then(|| HistoryOptions::new(HISTORY_EVENTS)));
-        let mut run = Run::start(self, mode, &network)?;
+        let mut run = Run::start(self, mode, window, &network)?;
         let graphs = self.capture(&mut run, &mut network)?;
         let mut times = Vec::new();
         let mut canary = None;
@@ -133,13 +153,18 @@ impl<'a, T: Float> Bench<'a, T> {
 
     /// Each kind of layer at each shape makes the GEMM plans and NCCL's connections, which a timed
     /// step should not pay for and a capture cannot. The host backend has neither.
-    fn warm_up(&self, mode: Mode, network: &mut Network<'_, T>) -> Result<()> {
+    fn warm_up(
+        &self,
+        mode: Mode,
+        window: Option<&Pool>,
+        network: &mut Network<'_, T>,
+    ) -> Result<()> {
         if self.runtime.device().backend == BackendKind::Host {
             return Ok(());
         }
         network.load_input(self.comparison.most_tokens())?;
         for &tokens in &self.shapes {
-            Run::start(self, mode, network)?.pass(
+            Run::start(self, mode, window, network)?.pass(
                 network,
                 self.shard.each_kind_of_sublayer(),
                 tokens,
@@ -160,9 +185,8 @@ impl<'a, T: Float> Bench<'a, T> {
         }
         let (pool, stream) = (self.runtime.graph_pool(), network.stream);
         let capture = |&tokens: &usize| {
-            let (graph, ()) = stream
-                .capture(&pool, || run.pass(network, 0..self.shard.sublayer_count(), tokens))?;
-            Ok((tokens, graph))
+            let pass = || run.pass(network, 0..self.shard.sublayer_count(), tokens);
+            Ok((tokens, capture::graph(stream, &pool, pass)?))
         };
         self.shapes.iter().map(capture).collect()
     }
@@ -186,8 +210,13 @@ struct Run<'a, T> {
 }
 
 impl<'a, T: Float> Run<'a, T> {
-    fn start(bench: &'a Bench<'a, T>, mode: Mode, network: &Network<'_, T>) -> Result<Self> {
-        let strategy = Some(mode.start(network, bench.rank.communicator())?);
+    fn start(
+        bench: &'a Bench<'a, T>,
+        mode: Mode,
+        window: Option<&Pool>,
+        network: &Network<'_, T>,
+    ) -> Result<Self> {
+        let strategy = Some(mode.start(network, bench.rank.communicator(), window)?);
         Ok(Self { bench, mode, strategy, memory: None })
     }
 

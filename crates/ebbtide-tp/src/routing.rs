@@ -30,6 +30,20 @@ pub(crate) struct Batch {
     pub first_activation: usize,
 }
 
+/// One rank's part in taking tokens to the ranks that hold their experts. Rows travel in the order
+/// of their experts, and come back by the same way.
+pub(crate) struct Dispatch {
+    /// This rank's tokens. An activation is a row of what it sends.
+    pub outgoing: Vec<Batch>,
+    /// From one token of those batches to the next.
+    pub period: usize,
+    /// Runs of neighbouring rows in what it receives, with its own experts counted from 0.
+    pub incoming: Vec<Batch>,
+    /// Rows, for each rank.
+    pub sends: Vec<usize>,
+    pub receives: Vec<usize>,
+}
+
 impl Routing {
     /// Every token through the same weights.
     pub const DENSE: Self = Self { experts: 1, per_token: 1, period: 1 };
@@ -56,6 +70,42 @@ impl Routing {
             }
         }
         batches
+    }
+
+    /// The experts that a rank holds, if each is whole on one rank.
+    pub fn held_by(self, rank: usize, world: usize) -> Range<usize> {
+        rank * self.experts / world..(rank + 1) * self.experts / world
+    }
+
+    /// Each rank has `tokens` of its own, in rank order.
+    pub fn dispatch(self, rank: usize, world: usize, tokens: usize) -> Dispatch {
+        let batches_of = |rank: usize| self.batches(&(rank * tokens..(rank + 1) * tokens));
+        let rows_by_expert = |rank| {
+            let mut rows = vec![0; self.experts];
+            batches_of(rank).iter().for_each(|batch| rows[batch.expert] += batch.rows);
+            rows
+        };
+        let (mut outgoing, ours) = (batches_of(rank), rows_by_expert(rank));
+        let starts =
+            ours.iter().scan(0, |total, rows| Some(std::mem::replace(total, *total + rows)));
+        let mut next: Vec<usize> = starts.collect();
+        for batch in &mut outgoing {
+            batch.first_activation = next[batch.expert];
+            next[batch.expert] += batch.rows;
+        }
+        let sends = (0..world).map(|to| ours[self.held_by(to, world)].iter().sum()).collect();
+
+        let (mut incoming, mut receives, mut first_row) = (Vec::new(), Vec::new(), 0);
+        for from in 0..world {
+            let theirs = &rows_by_expert(from)[self.held_by(rank, world)];
+            for (expert, &rows) in theirs.iter().enumerate().filter(|(_, rows)| **rows > 0) {
+                let first_activation = first_row;
+                incoming.push(Batch { expert, is_first: true, first_row, rows, first_activation });
+                first_row += rows;
+            }
+            receives.push(theirs.iter().sum());
+        }
+        Dispatch { outgoing, period: self.period, incoming, sends, receives }
     }
 }
 

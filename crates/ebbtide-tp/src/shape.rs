@@ -84,6 +84,8 @@ pub(crate) struct Shard<'a> {
     pub workload: Workload,
     pub rank: usize,
     pub world: usize,
+    /// Whether a rank holds some routed experts whole, and not its part of each.
+    pub whole_experts: bool,
 }
 
 impl<'a> Shard<'a> {
@@ -98,6 +100,10 @@ impl<'a> Shard<'a> {
 
     fn experts_in(&self, layer: usize) -> Option<&'a Experts> {
         self.experts().filter(|experts| !experts.dense_layers.contains(&layer))
+    }
+
+    pub fn routes_tokens(&self) -> bool {
+        (0..self.model.layers).any(|layer| self.experts_in(layer).is_some())
     }
 
     /// The input's rows repeat with this period, and so do the output's.
@@ -149,12 +155,14 @@ impl<'a> Shard<'a> {
         Branch { feed, routing: Routing::DENSE, experts }
     }
 
-    /// Each rank holds its part of every expert.
     fn mlp(&self, seed: u32, routing: Routing, width: usize) -> Branch {
         let (feed, stacked) =
             if self.model.gated { (Feed::SwiGlu, 2) } else { (Feed::FirstColumns, 1) };
+        let (held, own) = match self.holds_whole(routing) {
+            true => (routing.held_by(self.rank, self.world), 0..width),
+            false => (0..routing.experts, self.part_of(width)),
+        };
         let expert = |expert: usize| {
-            let own = self.part_of(width);
             let own = expert * width + own.start..expert * width + own.end;
             let widening = |part| self.widening(seed + part, own.clone());
             Expert {
@@ -162,7 +170,12 @@ impl<'a> Shard<'a> {
                 row_parallel: self.narrowing(seed + 3, own, width * routing.per_token),
             }
         };
-        Branch { feed, routing, experts: (0..routing.experts).map(expert).collect() }
+        Branch { feed, routing, experts: held.map(expert).collect() }
+    }
+
+    /// Whether a branch's experts are each on one rank. Shared ones never are.
+    pub fn holds_whole(&self, routing: Routing) -> bool {
+        self.whole_experts && routing != Routing::DENSE
     }
 
     fn widening(&self, seed: u32, rows: Range<usize>) -> Matrix {

@@ -103,6 +103,82 @@ fn each_rank_holds_its_part_of_every_expert() {
     }
 }
 
+fn modes_on_request_match_the_unsharded_reference_on(
+    backend: BackendKind,
+    modes: &[Mode],
+    ranks: [usize; 4],
+) {
+    // The last has fewer experts than ranks.
+    let variants = [
+        (Precision::F32, true, 20, 19),
+        (Precision::Bf16, true, 0, 19),
+        (Precision::F16, false, 20, 8),
+        (Precision::F32, true, 0, 3),
+    ];
+    for ((precision, gated, shared, count), ranks) in variants.into_iter().zip(ranks) {
+        let mut comparison = tiny_mixture();
+        (comparison.precision, comparison.model.gated) = (precision, gated);
+        let experts = comparison.model.experts.as_mut().unwrap();
+        (experts.shared_intermediate, experts.count) = (shared, count);
+        (comparison.modes, comparison.tokens) = (modes.to_vec(), vec![1, 101]);
+        let [eager, replayed] = [false, true].map(|graph| {
+            comparison.graph = graph;
+            run(job(backend, ranks), &comparison)
+        });
+        assert_eq!(eager.modes.len(), modes.len());
+        for (eager, replayed) in eager.modes.iter().zip(&replayed.modes) {
+            assert_eq!(eager.wrong, Some(0), "{} with {count} experts on {ranks}", eager.name);
+            assert_eq!(eager.checksum, replayed.checksum, "{}", eager.name);
+        }
+    }
+}
+
+#[test]
+fn modes_on_request_match_the_unsharded_reference() {
+    modes_on_request_match_the_unsharded_reference_on(
+        BackendKind::Host,
+        Mode::ON_REQUEST,
+        [4, 2, 1, 4],
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn expert_parallelism_matches_the_unsharded_reference_on_a_gpu() {
+    modes_on_request_match_the_unsharded_reference_on(
+        BackendKind::Cuda,
+        &[Mode::ExpertParallel],
+        [1; 4],
+    );
+}
+
+#[test]
+fn whole_experts_weigh_the_same_and_need_no_buffer_for_every_token() {
+    let mut comparison = Comparison::new(Model::preset("mixtral-8x7b").unwrap(), vec![8 * 7 * 512]);
+    (comparison.workload, comparison.model.layers) = (Workload::Block, 2);
+    comparison.modes = vec![Mode::Inplace, Mode::ExpertParallel];
+    let report = run(job(BackendKind::Sim, 8), &comparison);
+    let [in_parts, whole] = &report.modes[..] else { panic!("{report}") };
+    assert_eq!(in_parts.resident_bytes, whole.resident_bytes);
+    // The busiest expert gets two tokens in seven: their rows, then gate, up and their product.
+    let rows = 8 * 2 * 512;
+    assert_eq!(whole.peak_live_bytes - whole.resident_bytes, rows * (4096 + 3 * 14336) * 2);
+}
+
+#[test]
+fn a_window_is_one_buffer_and_is_gone_before_the_next_mode() {
+    for graph in [false, true] {
+        let mut comparison = llama_8b();
+        (comparison.model.layers, comparison.graph) = (2, graph);
+        comparison.modes = vec![Mode::Inplace, Mode::Window, Mode::Inplace, Mode::Window];
+        let report = run(job(BackendKind::Sim, 2), &comparison);
+        let peaks: Vec<_> =
+            report.modes.iter().map(ModeReport::peak_bytes_above_resident).collect();
+        assert_eq!(peaks[..2], peaks[2..], "{report}");
+        assert_eq!(peaks[1] / (32 * MIB), 8, "{report}");
+    }
+}
+
 fn graphs_give_the_same_bits_on(backend: BackendKind, ranks: usize) {
     let mut comparison = tiny_mixture();
     comparison.tokens = vec![8, 37, 8];
@@ -172,6 +248,8 @@ fn no_mode_races_under_any_schedule() {
         comparison.model.experts = tiny_mixture().model.experts;
         (comparison.model.layers, comparison.workload) = (3, Workload::Block);
         (comparison.tokens, comparison.graph) = (vec![4097, 8, 20000], graph);
+        let runs = |mode: &&Mode| **mode != Mode::DriverPool && !(graph && mode.is_baseline());
+        comparison.modes.extend(Mode::ALL.iter().chain(Mode::ON_REQUEST).filter(runs));
         run(job, &comparison);
         let violations: Vec<_> = devices.lock().unwrap().iter().map(Sim::violations).collect();
         assert_eq!(violations, [[], []]);

@@ -7,7 +7,7 @@ const HEADING: &str = "Flags of nccl-tests, accepted at these values";
 const NOT_YET: &str = "other values are not supported yet";
 
 /// The short and long name, the value, and why there is no other.
-const ONE_VALUE: [(char, &str, &str, &str); 17] = [
+const ONE_VALUE: [(char, &str, &str, &str); 15] = [
     ('g', "ngpus", "1", "each rank has one GPU; use --ranks or mpirun for more"),
     ('t', "nthreads", "1", "each rank has one thread; use --ranks or mpirun for more"),
     ('z', "blocking", "0", "calls are queued back to back, with one wait; -n 1 times a single one"),
@@ -15,8 +15,6 @@ const ONE_VALUE: [(char, &str, &str, &str); 17] = [
     ('a', "average", "1", "times are always the mean over the ranks"),
     ('N', "run_cycles", "1", "the sizes are run once; raise -n, or repeat the command"),
     ('T', "timeout", "0", "set the limit on a wait with EBBTIDE_CONF=deadline:60s"),
-    ('G', "cudagraph", "0", "replaying the calls from a graph is not supported yet"),
-    ('R', "local_register", "0", "registered buffers are not supported yet"),
     ('y', "stream_null", "0", "ebbtide never uses the null stream; see --same-stream"),
     ('C', "report_cputime", "0", "the host's time always has a column of its own"),
     ('M', "memory", "0", "the peak memory always has a column of its own"),

@@ -5,7 +5,7 @@ mod fixed;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use ebbtide::parse_size;
+use ebbtide::{Registration, parse_size};
 use ebbtide_launch::Launch;
 use ebbtide_tp::all_reduce::{Benchmark, Growth, Report, parse_dtypes, parse_ops};
 
@@ -44,6 +44,12 @@ pub struct Args {
     /// Checked calls at each size; 0 turns checking off
     #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
     check: usize,
+    /// Capture the timed calls in a graph, and launch it this many times
+    #[arg(short = 'G', long, value_name = "N", default_value_t = 0)]
+    cudagraph: usize,
+    /// Register the buffers with NCCL: 1 as user buffers, 2 as a symmetric window
+    #[arg(short = 'R', long = "local_register", value_name = "0|1|2", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=2))]
+    local_register: u8,
     /// Run collectives on the caller's stream, not the communicator's own
     #[arg(long)]
     same_stream: bool,
@@ -64,6 +70,12 @@ pub fn run(args: Args) -> Result<()> {
     benchmark.warm_ups = args.warmup_iters;
     benchmark.checks = args.check;
     benchmark.same_stream = args.same_stream;
+    benchmark.graph_launches = args.cudagraph;
+    benchmark.registration = match args.local_register {
+        0 => None,
+        1 => Some(Registration::Buffers),
+        _ => Some(Registration::Window),
+    };
     let job = args.launch.plan()?;
     benchmark.check(job.backend())?;
 

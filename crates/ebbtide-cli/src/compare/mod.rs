@@ -44,7 +44,7 @@ pub struct Args {
     /// bf16, f16 or f32
     #[arg(long, default_value = "bf16")]
     dtype: Precision,
-    /// The modes to run [default: all that can]
+    /// The modes to run [default: all that can, but window and expert-parallel]
     #[arg(long, value_name = "a,b", value_delimiter = ',', long_help = modes_help())]
     modes: Vec<Mode>,
     /// Capture each pass in a graph, and replay it
@@ -55,8 +55,10 @@ pub struct Args {
 }
 
 fn modes_help() -> String {
-    let lines = Mode::ALL.iter().map(|mode| format!("\n  {mode:<16} {}", mode.description()));
-    format!("The modes to run [default: all that can]\n{}", lines.collect::<String>())
+    let [usual, named] = [Mode::ALL, Mode::ON_REQUEST].map(|modes| {
+        String::from_iter(modes.iter().map(|mode| format!("\n  {mode:<16} {}", mode.description())))
+    });
+    format!("The modes to run [default: all of these that can]\n{usual}\n\nOnly if named:\n{named}")
 }
 
 pub fn run(args: Args) -> Result<()> {

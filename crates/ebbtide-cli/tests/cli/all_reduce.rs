@@ -1,4 +1,6 @@
-use crate::{column, ebbtide, json, refused, succeeds};
+use serde_json::json;
+
+use crate::{column, ebbtide, has_windows, json, refused, succeeds};
 
 #[test]
 fn every_type_and_operation_is_right_on_three_ranks() {
@@ -36,6 +38,44 @@ fn a_command_line_for_nccl_tests_runs_as_it_is() {
     }
 }
 
+fn check_registered_and_replayed(ranks: &str, registrations: usize) {
+    let names = [json!(null), json!("buffers"), json!("window")];
+    for (number, name) in names.iter().enumerate().take(registrations) {
+        for launches in [0, 3] {
+            let flags = format!("-b 0 -e 2200K -i 1100K -n 2 -w 0 -R {number} -G {launches}");
+            let report = json(&mut ebbtide(&format!("all-reduce {ranks} {flags}")));
+            assert_eq!(
+                [&report["registration"], &report["graph_launches"]],
+                [name, &json!(launches)]
+            );
+            let rows = report["rows"].as_array().unwrap();
+            assert_eq!(rows.len(), 3);
+            for row in rows {
+                assert!(
+                    row["in_place"]["wrong"] == 0 && row["out_of_place"]["wrong"] == 0,
+                    "{row}"
+                );
+                // Both buffers of every size lie in the one pool.
+                assert!(name.is_null() || row["peak_reserved_bytes"] == 8 << 20, "{row}");
+            }
+        }
+    }
+}
+
+#[test]
+fn buffers_can_be_registered_and_calls_replayed() {
+    check_registered_and_replayed("--backend host --ranks 2", 3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn buffers_can_be_registered_and_calls_replayed_on_a_gpu() {
+    check_registered_and_replayed(
+        "--backend cuda --ranks 2 --share-gpu",
+        2 + usize::from(has_windows()),
+    );
+}
+
 #[test]
 fn the_table_reads_like_that_of_nccl_tests() {
     let table = succeeds(&mut ebbtide("all-reduce --backend host -b 0 -e 20 -i 10 -n 1"));
@@ -58,8 +98,8 @@ fn bad_arguments_exit_2_and_name_the_cause() {
         ("-d quad", "unknown type"),
         ("-o xor", "unknown operation"),
         ("-g 8", "--ranks"),
-        ("-G 10", "graph is not supported yet"),
-        ("-R 1", "registered buffers are not supported yet"),
+        ("-G 1000001", "graph launches"),
+        ("-R 3", "local_register"),
         ("--average 3", "the mean over the ranks"),
         ("-T 60", "deadline"),
         ("--backend sim", "no times"),

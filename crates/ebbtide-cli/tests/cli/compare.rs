@@ -2,7 +2,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::{TINY, column, ebbtide, json, refused, stderr, succeeds};
+use crate::{TINY, column, ebbtide, has_windows, json, refused, stderr, succeeds};
 
 #[test]
 fn the_json_has_its_version_and_every_promised_field() {
@@ -51,6 +51,37 @@ fn a_config_and_a_log_saved_on_windows_shape_the_run() {
     refused(command.args(["--steps", "3"]), "holds only 2 requests");
 }
 
+fn check_modes_on_request(backend: &str, modes: &[&str]) {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let mixture = r#"{"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_local_experts": 6, "num_experts_per_tok": 2}"#;
+    fs::write(&config, mixture).unwrap();
+    for flags in ["--ranks 2", "--ranks 4", "--ranks 2 --graph"] {
+        let names = modes.join(",");
+        let line =
+            format!("compare {backend} {flags} --workload block --tokens 37 --modes {names}");
+        let report = json(ebbtide(&line).arg("--model").arg(config.path()));
+        assert_eq!(column(&report["modes"], "name"), modes);
+        assert_eq!(column(&report["modes"], "wrong"), vec![0; modes.len()]);
+    }
+}
+
+#[test]
+fn windows_and_expert_parallelism_run_when_named() {
+    check_modes_on_request("--backend host", &["window", "expert-parallel"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn windows_and_expert_parallelism_run_when_named_on_a_gpu() {
+    let backend = "--backend cuda --share-gpu";
+    if has_windows() {
+        return check_modes_on_request(backend, &["window", "expert-parallel"]);
+    }
+    check_modes_on_request(backend, &["expert-parallel"]);
+    refused(&mut ebbtide(&format!("compare {backend} --model small --modes window")), "2.29.7");
+}
+
 #[test]
 fn bad_arguments_exit_2_and_name_the_cause() {
     for (arguments, cause) in [
@@ -64,6 +95,8 @@ fn bad_arguments_exit_2_and_name_the_cause() {
         ("--modes inplace,fast", "unknown mode \"fast\"; choose from inplace"),
         ("--modes driver-pool", "needs the cuda backend"),
         ("--modes same-stream --graph", "do not run in a graph"),
+        ("--modes expert-parallel --workload block", "a layer with routed experts"),
+        ("--modes expert-parallel --model mixtral-8x7b", "needs the block workload"),
         ("--dtype f64", "unknown type"),
         ("--model llama", "llama-3.1-8b"),
         ("--model Cargo.toml", "Cargo.toml: not JSON"),

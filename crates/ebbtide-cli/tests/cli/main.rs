@@ -58,11 +58,18 @@ fn column(rows: &Value, field: &str) -> Vec<Value> {
     rows.as_array().unwrap().iter().map(|row| row[field].clone()).collect()
 }
 
+fn has_nccl(least: [u32; 3]) -> bool {
+    let version = cuda::load(Library::Nccl).unwrap().version;
+    version.split('.').map(|part| part.parse::<u32>().unwrap()).ge(least)
+}
+
+fn has_windows() -> bool {
+    has_nccl([2, 29, 7])
+}
+
 /// What ranks that share a GPU can talk over with the NCCL at hand, the default first.
 fn transports() -> &'static [&'static str] {
-    let version = cuda::load(Library::Nccl).unwrap().version;
-    let numbers: Vec<u32> = version.split('.').map(|part| part.parse().unwrap()).collect();
-    if numbers[..] >= [2, 30, 3][..] { &["p2p", "sockets"] } else { &["sockets"] }
+    if has_nccl([2, 30, 3]) { &["p2p", "sockets"] } else { &["sockets"] }
 }
 
 /// Runs an `all-reduce`, and checks that both it and NCCL's own log name `transport`.

@@ -17,12 +17,12 @@ mod raw;
 mod report;
 mod values;
 
-use ebbtide::{BackendKind, DType, Reduce, bf16, f16};
+use ebbtide::{BackendKind, DType, Reduce, Registration, bf16, f16};
 use ebbtide_launch::Rank;
 pub use report::{Report, Row, Timing};
 
 use crate::error::choose;
-use crate::{Error, Result};
+use crate::{Error, Result, registered};
 
 const MAX_BYTES: u64 = 1 << 40;
 const MAX_SIZES: usize = 10_000;
@@ -104,6 +104,10 @@ pub struct Benchmark {
     pub checks: usize,
     /// Whether collectives run on the caller's stream, not the communicator's own.
     pub same_stream: bool,
+    /// How the buffers are registered with NCCL, if they are.
+    pub registration: Option<Registration>,
+    /// If above 0, the timed calls are captured in a graph, which is launched this many times.
+    pub graph_launches: usize,
 }
 
 impl Benchmark {
@@ -133,6 +137,8 @@ impl Benchmark {
                 warm_ups: 1,
                 checks: 1,
                 same_stream: false,
+                registration: None,
+                graph_launches: 0,
             });
         };
         Err(Error::Input(problem))
@@ -147,6 +153,7 @@ impl Benchmark {
             ("iterations", self.iterations, 1),
             ("warm-ups", self.warm_ups, 0),
             ("checks", self.checks, 0),
+            ("graph launches", self.graph_launches, 0),
         ] {
             if !(least..=MAX_CALLS).contains(&count) {
                 let range = format!("from {least} to {MAX_CALLS}");
@@ -162,6 +169,9 @@ impl Benchmark {
         self.check(rank.runtime().device().backend)?;
         rank.communicator().warm_up()?;
         let stream = rank.runtime().stream()?;
+        let largest = self.sizes.last().copied().unwrap_or(0);
+        let pool =
+            self.registration.map(|how| registered::pool(rank, 2, largest, how)).transpose()?;
         let mut report = Report::new(self, rank);
         progress(&report);
         for &dtype in &self.dtypes {
@@ -183,7 +193,7 @@ impl Benchmark {
                     report.rows.push(measure(
                         self,
                         rank,
-                        &stream,
+                        (&stream, pool.as_ref()),
                         size as usize / dtype.size(),
                         op,
                     )?);

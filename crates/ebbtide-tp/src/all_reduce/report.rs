@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ebbtide::Registration;
 use ebbtide_launch::{Placement, Rank};
 use serde::Serialize;
 
@@ -28,6 +29,10 @@ pub struct Report {
     pub transport: Option<String>,
     /// Whether collectives ran on the caller's stream.
     pub same_stream: bool,
+    /// How the buffers were registered with NCCL: `buffers`, `window` or not at all.
+    pub registration: Option<&'static str>,
+    /// The launches of a graph of the timed calls, or 0 if there was no graph.
+    pub graph_launches: usize,
     /// Timed calls at each size.
     pub iterations: usize,
     /// One for each type, operation and size. Each displays as a line of the table.
@@ -52,7 +57,8 @@ pub struct Row {
     pub in_place: Timing,
     /// `ncclAllReduce` in place on the caller's stream. CUDA only.
     pub raw_nccl: Option<Timing>,
-    /// That call with the events and waits that ebbtide queues, written by hand. CUDA only.
+    /// That call with the events and waits that ebbtide queues, written by hand. CUDA only, and
+    /// not with a graph.
     pub raw_nccl_with_events: Option<Timing>,
     /// The most that any rank's allocator reserved.
     pub peak_reserved_bytes: u64,
@@ -113,6 +119,11 @@ impl Report {
             shared_gpu: rank.shares_gpu(),
             transport: rank.transport().map(|transport| transport.to_string()),
             same_stream: benchmark.same_stream,
+            registration: benchmark.registration.map(|how| match how {
+                Registration::Window => "window",
+                _ => "buffers",
+            }),
+            graph_launches: benchmark.graph_launches,
             iterations: benchmark.iterations,
             rows: Vec::new(),
         }
@@ -134,6 +145,13 @@ impl Report {
         let mut lines = vec![format!(
             "# ebbtide all-reduce: backend {backend}, ranks {ranks}, iterations {iterations}, on the {stream} stream"
         )];
+        lines.extend(self.registration.map(|how| format!("# Registered with NCCL as: {how}")));
+        if self.graph_launches > 0 {
+            lines.push(format!(
+                "# Launches of a graph of those iterations: {}",
+                self.graph_launches
+            ));
+        }
         lines.extend(
             self.placements.iter().map(|place| format!("#  Rank {:>2} {place}", place.rank)),
         );

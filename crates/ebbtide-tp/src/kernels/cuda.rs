@@ -23,6 +23,7 @@ pub(super) struct Device {
     blas: Blas,
     fill: CudaFunction,
     swiglu: CudaFunction,
+    move_rows: CudaFunction,
     add_norm: CudaFunction,
     verify: CudaFunction,
     norm_threads: u32,
@@ -39,10 +40,12 @@ impl Device {
         let functions = runtime.charge("loaded modules", || {
             let module = context.load_module(code)?;
             let load = |name| module.load_function(name);
-            load("fill")
-                .and_then(|fill| Ok([fill, load("swiglu")?, load("add_norm")?, load("verify")?]))
+            load("fill").and_then(|fill| {
+                Ok([fill, load("swiglu")?, load("move_rows")?, load("add_norm")?, load("verify")?])
+            })
         });
-        let [fill, swiglu, add_norm, verify] = functions.during("loading the kernels")?;
+        let [fill, swiglu, move_rows, add_norm, verify] =
+            functions.during("loading the kernels")?;
         let blas = Blas::new(stream, dtype)?;
         let (stream, epsilon) = (Arc::clone(stream.cuda_stream()?), model.norm_epsilon);
         let norm_starts_early = major >= HOPPER;
@@ -51,6 +54,7 @@ impl Device {
             blas,
             fill,
             swiglu,
+            move_rows,
             add_norm,
             verify,
             norm_threads,
@@ -98,6 +102,12 @@ impl Device {
                     config(rows, THREADS),
                     &[pointer(&input), pointer(&out), pointer(&width)],
                 )
+            }
+            Kernel::MoveRows { input, out, steps, rows, adds } => {
+                let numbers = [steps[0] as u32, steps[1] as u32, adds.into()];
+                let [input_step, out_step, adds] = numbers.each_ref().map(pointer);
+                let arguments = [pointer(&input), pointer(&out), input_step, out_step, adds];
+                run(&self.move_rows, config(rows, THREADS), &arguments)
             }
             Kernel::AddNorm { term, residual, gain, out, rows } => {
                 let mut early_start = sys::CUlaunchAttribute {

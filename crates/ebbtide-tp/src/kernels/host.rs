@@ -39,6 +39,10 @@ impl Device {
                 Kernel::SwiGlu { input, out, rows, width } => {
                     swiglu::<T>(slice(input, 2 * rows * width), slice_mut(out, rows * width), width)
                 }
+                Kernel::MoveRows { input, out, steps, rows, adds } => {
+                    let [from, to] = steps.map(|step| ((rows - 1) * step + 1) * hidden);
+                    self.move_rows::<T>(slice(input, from), slice_mut(out, to), steps, adds)
+                }
                 Kernel::AddNorm { term, residual, gain, out, rows } => self.add_norm::<T>(
                     (term != out).then(|| slice(term, rows * hidden)),
                     slice_mut(residual, rows * hidden),
@@ -53,6 +57,16 @@ impl Device {
                 }
             }
         }
+    }
+
+    fn move_rows<T: Float>(self, input: &[T], out: &mut [T], steps: [usize; 2], adds: bool) {
+        let [from, to] = steps.map(|step| step * self.hidden);
+        let rows = out.par_chunks_mut(to).zip(input.par_chunks(from));
+        rows.with_min_len(TASK_ROWS).for_each(|(out, input)| {
+            for (out, &value) in out.iter_mut().zip(&input[..self.hidden]) {
+                *out = if adds { T::narrow(out.widen() + value.widen()) } else { value };
+            }
+        });
     }
 
     /// With no `term`, `out` holds it.

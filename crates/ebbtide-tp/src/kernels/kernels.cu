@@ -95,9 +95,25 @@ extern "C" __global__ void swiglu(const Element* input, Element* out, u32 width)
   }
 }
 
+typedef Vector<LANES> Lanes;
+
+extern "C" __global__ void move_rows(const Lanes* input, Lanes* out, u32 input_step, u32 out_step,
+                                     u32 adds) {
+  input += (u64)blockIdx.x * input_step * (HIDDEN / LANES);
+  out += (u64)blockIdx.x * out_step * (HIDDEN / LANES);
+  for (u32 i = threadIdx.x; i < HIDDEN / LANES; i += blockDim.x) {
+    Lanes row = input[i];
+    if (adds) {
+      const Lanes sum = out[i];
+#pragma unroll
+      for (int j = 0; j < LANES; j++) row.lane[j] = narrow(widen(sum.lane[j]) + widen(row.lane[j]));
+    }
+    out[i] = row;
+  }
+}
+
 // The row stays in registers between the add and the norm, so memory is read and written once.
 // `out` may be `term`: each thread writes only what it has read itself.
-typedef Vector<LANES> Lanes;
 extern "C" __global__ void __launch_bounds__(NORM_THREADS)
     add_norm(const Lanes* term, Lanes* residual, const Lanes* gain, Lanes* out, float epsilon) {
   constexpr int VECTORS = HIDDEN / LANES;

@@ -10,6 +10,7 @@ use std::marker::PhantomData;
 use ebbtide::{BackendKind, Buffer, Stream};
 pub(crate) use host::multiply;
 
+use crate::capture::between_captures;
 use crate::values::{Float, Matrix};
 use crate::{Model, Result};
 
@@ -50,6 +51,14 @@ pub(crate) enum Kernel {
         rows: usize,
         width: usize,
     },
+    /// Copies or `adds` rows that lie `steps[0]` rows apart to rows that lie `steps[1]` apart.
+    MoveRows {
+        input: u64,
+        out: u64,
+        steps: [usize; 2],
+        rows: usize,
+        adds: bool,
+    },
     /// `residual += term; out = rms_norm(residual) × gain`. `out` may be `term`.
     AddNorm {
         term: u64,
@@ -88,7 +97,8 @@ impl<T: Float> Kernels<T> {
     pub fn load(stream: Stream, model: &Model) -> Result<Self> {
         let device = match stream.runtime().device().backend {
             BackendKind::Cuda => {
-                Device::Cuda(Box::new(cuda::Device::load(&stream, T::DTYPE, model)?))
+                let load = || cuda::Device::load(&stream, T::DTYPE, model);
+                Device::Cuda(Box::new(between_captures(load)?))
             }
             BackendKind::Host => {
                 Device::Host(host::Device { hidden: model.hidden, epsilon: model.norm_epsilon })
@@ -132,6 +142,14 @@ impl<T: Float> Kernels<T> {
                 Device::Host(device) => Ok(self.stream.enqueue(move || device.run::<T>(kernel))?),
                 Device::Sim => Ok(()),
             }
+        }
+    }
+}
+
+impl<T> Drop for Kernels<T> {
+    fn drop(&mut self) {
+        if let Device::Cuda(device) = std::mem::replace(&mut self.device, Device::Sim) {
+            between_captures(|| drop(device));
         }
     }
 }

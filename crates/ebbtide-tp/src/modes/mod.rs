@@ -7,7 +7,7 @@ mod ours;
 use std::fmt;
 use std::str::FromStr;
 
-use ebbtide::Communicator;
+use ebbtide::{Communicator, Pool};
 
 use crate::error::choose;
 use crate::network::{Network, Piece};
@@ -38,10 +38,15 @@ pub enum Mode {
     SameStream,
     /// The driver's own pool through cudarc, in place on the compute stream. CUDA only.
     DriverPool,
+    /// All-reduce in place in a symmetric window. On CUDA it needs NCCL 2.29.7.
+    Window,
+    /// As `ReduceScatter`, but each routed expert is whole on one rank, and tokens reach it by
+    /// all-to-all. It needs the block workload of a mixture of experts.
+    ExpertParallel,
 }
 
 impl Mode {
-    /// Every mode, ours first.
+    /// Every mode that runs by default, ours first.
     pub const ALL: &[Self] = &[
         Self::Inplace,
         Self::OutOfPlace,
@@ -54,6 +59,9 @@ impl Mode {
         Self::SameStream,
         Self::DriverPool,
     ];
+
+    /// The modes that run only if they are named, since they need more of NCCL or of the model.
+    pub const ON_REQUEST: &[Self] = &[Self::Window, Self::ExpertParallel];
 
     fn words(self) -> (&'static str, &'static str) {
         match self {
@@ -69,6 +77,8 @@ impl Mode {
             }
             Self::SameStream => ("same-stream", "imitates candle and mistral.rs"),
             Self::DriverPool => ("driver-pool", "the real driver pool, through cudarc's CudaSlice"),
+            Self::Window => ("window", "all-reduce in one of NCCL's symmetric windows"),
+            Self::ExpertParallel => ("expert-parallel", "tokens go to whole experts by all-to-all"),
         }
     }
 
@@ -88,17 +98,22 @@ impl Mode {
         matches!(self, LeakyInplace | RecordStream | HoldUntilWait | SameStream | DriverPool)
     }
 
+    /// `window` is the registered pool of the mode of that name.
     pub(crate) fn start<T: Float>(
         self,
         network: &Network<'_, T>,
         comm: &Communicator,
+        window: Option<&Pool>,
     ) -> Result<Box<dyn Strategy<T>>> {
         let (comm, runtime) = (comm.clone(), network.stream.runtime());
         Ok(match self {
             Self::Inplace => Box::new(ours::Inplace(comm)),
             Self::OutOfPlace => Box::new(ours::OutOfPlace(comm)),
             Self::Overlap => Box::new(ours::Overlap::new(comm)),
-            Self::ReduceScatter => Box::new(ours::ReduceScatter(comm)),
+            Self::ReduceScatter | Self::ExpertParallel => Box::new(ours::SequenceParallel(comm)),
+            Self::Window => {
+                Box::new(ours::Window::new(comm, network, window.expect("the mode has a pool"))?)
+            }
             Self::Detached => Box::new(ours::Detached(comm)),
             Self::LeakyInplace => Box::new(baselines::LeakyInplace::new(comm)),
             Self::RecordStream => Box::new(baselines::RecordStream::new(comm, runtime)?),
@@ -115,7 +130,11 @@ impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        choose("mode", name, Self::ALL.iter().map(|mode| (mode.name(), *mode)))
+        choose(
+            "mode",
+            name,
+            Self::ALL.iter().chain(Self::ON_REQUEST).map(|mode| (mode.name(), *mode)),
+        )
     }
 }
 

@@ -1,10 +1,11 @@
 //! ebbtide's modes. None of them manages memory: each only drops what it has finished with.
 
-use ebbtide::{Buffer, Communicator, InFlight, Reduce::Sum};
+use ebbtide::{Buffer, Communicator, InFlight, Pool, Reduce::Sum};
 
 use super::Strategy;
 use crate::Result;
 use crate::network::{Network, Piece};
+use crate::routing::Dispatch;
 use crate::values::Float;
 
 pub(super) struct Inplace(pub Communicator);
@@ -72,21 +73,83 @@ impl<T: Float> Strategy<T> for Overlap<T> {
     }
 }
 
-pub(super) struct ReduceScatter(pub Communicator);
+/// Each rank completes its own tokens. Where experts are whole on their ranks, the tokens go there.
+pub(super) struct SequenceParallel(pub Communicator);
 
-impl<T: Float> Strategy<T> for ReduceScatter {
+impl<T: Float> Strategy<T> for SequenceParallel {
     fn sublayer(&mut self, network: &mut Network<'_, T>, piece: Piece) -> Result<()> {
-        let stream = network.stream;
-        let padded = piece.rows.end.next_multiple_of(network.shard.world);
-        let own = Piece { rows: network.shard.part_of(padded), ..piece };
-        let partial = network.partial_sum(&Piece { rows: 0..padded, ..piece })?;
-        let part = network.collective_buffer(own.rows.len())?;
-        let mut part = self.0.reduce_scatter(stream, &partial, part, Sum)?.wait(stream)?;
-        drop(partial);
+        let (stream, shard) = (network.stream, network.shard);
+        let all = Piece { rows: 0..piece.rows.end.next_multiple_of(shard.world), ..piece };
+        let own = Piece { rows: shard.part_of(all.rows.end), ..piece };
+        let mut part = match network.routing(piece.sublayer) {
+            None => self.scattered_sum(network, &all)?,
+            Some(routing) => {
+                let has_shared = network.has_partial_sum(piece.sublayer);
+                let shared = has_shared.then(|| self.scattered_sum(network, &all)).transpose()?;
+                let dispatch = routing.dispatch(shard.rank, shard.world, own.rows.len());
+                let results = self.visit_experts(network, &own, &dispatch)?;
+                network.combine(&own, &dispatch, &results, shared)?
+            }
+        };
         network.add_norm_in_place(&own, &mut part)?;
-        let normed = network.normed.slice_mut(..network.shard.model.hidden * padded)?;
+        let normed = network.normed.slice_mut(..shard.model.hidden * all.rows.end)?;
         self.0.all_gather(stream, &part, normed)?.wait(stream)?;
         Ok(())
+    }
+}
+
+impl SequenceParallel {
+    fn scattered_sum<T: Float>(
+        &self,
+        network: &mut Network<'_, T>,
+        all: &Piece,
+    ) -> Result<Buffer<T>> {
+        let (stream, partial) = (network.stream, network.partial_sum(all)?);
+        let part = network.collective_buffer(all.rows.len() / network.shard.world)?;
+        Ok(self.0.reduce_scatter(stream, &partial, part, Sum)?.wait(stream)?)
+    }
+
+    fn visit_experts<T: Float>(
+        &self,
+        network: &mut Network<'_, T>,
+        own: &Piece,
+        dispatch: &Dispatch,
+    ) -> Result<Buffer<T>> {
+        let exchange = |network: &Network<'_, T>, input: Buffer<T>, rows: [&[usize]; 2]| {
+            let (stream, output) = (network.stream, network.routed_buffer(rows[1])?);
+            let [sends, receives] =
+                rows.map(|rows| Vec::from_iter(rows.iter().map(|&rows| network.elements(rows))));
+            Ok::<_, crate::Error>(
+                self.0.all_to_all(stream, &input, &sends, output, &receives)?.wait(stream)?,
+            )
+        };
+        let Dispatch { sends, receives, .. } = dispatch;
+        let mut arrived = exchange(network, network.pack(own, dispatch)?, [sends, receives])?;
+        network.run_experts(own, dispatch, &mut arrived)?;
+        exchange(network, arrived, [receives, sends])
+    }
+}
+
+/// The one mode that keeps its buffer: a graph would hold every one that a pass took from the pool.
+pub(super) struct Window<T> {
+    comm: Communicator,
+    buffer: Buffer<T>,
+}
+
+impl<T: Float> Window<T> {
+    pub fn new(comm: Communicator, network: &Network<'_, T>, pool: &Pool) -> Result<Self> {
+        let _tag = ebbtide::tag("all-reduce buffer");
+        Ok(Self { comm, buffer: pool.alloc(network.stream, network.normed.len())? })
+    }
+}
+
+impl<T: Float> Strategy<T> for Window<T> {
+    fn sublayer(&mut self, network: &mut Network<'_, T>, piece: Piece) -> Result<()> {
+        let stream = network.stream;
+        let mut partial = self.buffer.slice_mut(..network.elements(piece.rows.len()))?;
+        network.partial_sum_into(&piece, &mut partial)?;
+        let sum = self.comm.all_reduce(stream, partial, Sum)?.wait(stream)?;
+        network.add_norm(&piece, &sum)
     }
 }
 

@@ -1,8 +1,10 @@
 //! One rank's weights and activations, and the computation between two collectives.
 
+mod experts;
+
 use std::ops::Range;
 
-use ebbtide::{Buffer, Stream};
+use ebbtide::{Buffer, Readable, Stream, Writable};
 
 use crate::Result;
 use crate::branch::{BranchWeights, Operands, stack};
@@ -11,7 +13,9 @@ use crate::shape::Shard;
 use crate::values::{Float, Matrix};
 
 struct Weights<T: Float> {
+    /// Those of which every rank has a part.
     branches: Vec<BranchWeights<T>>,
+    whole_experts: Option<BranchWeights<T>>,
     gain: Buffer<T>,
 }
 
@@ -41,8 +45,9 @@ impl<'a, T: Float> Network<'a, T> {
         let weights = (0..shard.sublayer_count()).map(|index| {
             let sublayer = shard.sublayer(index);
             let branches = sublayer.branches.iter().map(|it| BranchWeights::new(kernels, it));
-            let branches = branches.collect::<Result<_>>()?;
-            Ok(Weights { branches, gain: stack(kernels, &[sublayer.gain])? })
+            let mut branches = branches.collect::<Result<Vec<_>>>()?;
+            let whole_experts = branches.pop_if(|branch| shard.holds_whole(branch.routing));
+            Ok(Weights { branches, whole_experts, gain: stack(kernels, &[sublayer.gain])? })
         });
         let weights = weights.collect::<Result<_>>()?;
         let _tag = ebbtide::tag("resident activations");
@@ -77,12 +82,20 @@ impl<'a, T: Float> Network<'a, T> {
     #[track_caller]
     pub fn partial_sum(&mut self, piece: &Piece) -> Result<Buffer<T>> {
         let mut sum = self.collective_buffer(piece.rows.len())?;
-        let stream = self.stream;
+        self.partial_sum_into(piece, &mut sum)?;
+        Ok(sum)
+    }
+
+    pub fn partial_sum_into(
+        &mut self,
+        piece: &Piece,
+        sum: &mut impl Writable<Element = T>,
+    ) -> Result<()> {
+        let (stream, mut sum) = (self.stream, sum.view_mut());
+        assert_eq!(sum.len(), self.elements(piece.rows.len()));
         let out = sum.write_on(stream)?;
         // SAFETY: the buffer has the piece's size, and its guard is held.
-        unsafe { self.partial_sum_at(piece, out.address()) }?;
-        drop(out);
-        Ok(sum)
+        unsafe { self.partial_sum_at(piece, out.address()) }
     }
 
     /// # Safety
@@ -94,7 +107,8 @@ impl<'a, T: Float> Network<'a, T> {
         let workspace = self.workspace.write_on(self.stream)?;
         let (input, workspace) = (normed.address() + offset, workspace.address());
         for (index, branch) in self.weights[piece.sublayer].branches.iter().enumerate() {
-            let on = Operands { rows: piece.rows.clone(), input, out, adds: index > 0, workspace };
+            let (batches, step) = (&branch.routing.batches(&piece.rows), branch.routing.period);
+            let on = Operands { batches, step, input, out, adds: index > 0, workspace };
             // SAFETY: the caller vouches for `out`, and the other two guards are held.
             unsafe { branch.run(self.kernels, self.shard, &on) }?;
         }
@@ -102,9 +116,9 @@ impl<'a, T: Float> Network<'a, T> {
     }
 
     /// Adds the piece's result to the residual, and norms that for the next sublayer.
-    pub fn add_norm(&mut self, piece: &Piece, sum: &Buffer<T>) -> Result<()> {
+    pub fn add_norm(&mut self, piece: &Piece, sum: &impl Readable<Element = T>) -> Result<()> {
+        let (stream, sum) = (self.stream, sum.view());
         assert_eq!(sum.len(), self.elements(piece.rows.len()));
-        let stream = self.stream;
         let sum = sum.read_on(stream)?;
         // SAFETY: the buffer has the piece's size, and its guard is held.
         unsafe { self.add_norm_at(piece, sum.address(), false) }

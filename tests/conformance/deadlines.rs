@@ -9,6 +9,7 @@ use crate::harness::{Bench, block_on, eventually, failure, open};
 
 suite!(Plan::ranks(2), [sim, host, cuda]:
     an_idle_receive_outlasts_the_setting_and_so_does_what_follows_it,
+    a_task_that_has_long_awaited_a_receive_is_woken,
     a_longer_deadline_still_ends,
     a_shorter_deadline_runs_once_an_idle_receive_has_finished,
     a_launch_has_the_deadline_of_its_captured_calls,
@@ -61,6 +62,25 @@ fn an_idle_receive_outlasts_the_setting_and_so_does_what_follows_it(t: &Bench) -
         t.assert_holds(&a, &sum, &[42; 1024])
     })?;
     stages.check().and(shards.check())?;
+    t.barrier();
+    Ok(())
+}
+
+fn a_task_that_has_long_awaited_a_receive_is_woken(t: &Bench) -> Result<()> {
+    let a = open_with_setting(t)?;
+    let comm = pipeline(t, &a)?.with_deadline(None);
+    let (batch, gate) = (a.upload(&[t.rank as u32; 64])?, comm.stream().hold()?);
+    let batch = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(5 * SHORT);
+            drop(gate);
+        });
+        match t.rank {
+            0 => block_on(comm.receive(&a, batch, 1)?),
+            _ => block_on(comm.send(&a, &batch, 0)?).map(|()| batch),
+        }
+    })?;
+    t.assert_holds(&a, &batch, &[1; 64])?;
     t.barrier();
     Ok(())
 }

@@ -55,6 +55,8 @@ pub(super) struct Watch {
     pub registered: Vec<Registered>,
     pub failure: Option<Failure>,
     pub wakers: Vec<(Stamp, Waker)>,
+    /// When the newest of them came.
+    pub awaited_since: Option<Instant>,
     pub closing: Option<Closing>,
     pub closed: Option<Result<()>>,
 }
@@ -208,6 +210,7 @@ impl Watchdog {
         }
         if !watch.wakers.iter().any(|(known, other)| *known == work && other.will_wake(waker)) {
             watch.wakers.push((work, waker.clone()));
+            watch.awaited_since = Some(Instant::now());
         }
         self.changed.notify_all();
     }

@@ -19,10 +19,21 @@ const TICK: Duration = Duration::from_millis(10);
 const POLL_AFTER: Duration = Duration::from_millis(50);
 /// How long one look at the device may take while a task awaits a call.
 const AWAITED_TICK: Duration = Duration::from_micros(200);
+/// The pause between looks once every task has awaited for `IDLE_AFTER`, as a call with no deadline
+/// may for hours.
+const IDLE_TICK: Duration = Duration::from_millis(1);
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// How long calls get to finish after a peer has died or quit, as it may have done its part.
 const AFTER_LOSS: Duration = Duration::from_millis(100);
 /// The longest that a rank which leaves waits for its peers to hear of it.
 const GOODBYE: Duration = Duration::from_millis(500);
+
+impl Watch {
+    fn is_idling(&self) -> bool {
+        let is_ending = self.failure.is_some() || self.closing.is_some();
+        !is_ending && self.awaited_since.is_some_and(|since| since.elapsed() > IDLE_AFTER)
+    }
+}
 
 impl Watchdog {
     pub(super) fn start(self: &Arc<Self>) -> Result<()> {
@@ -58,9 +69,10 @@ impl Watchdog {
             }
             let closing = watch.closing.as_ref().map(|closing| closing.since);
             let urgent = closing.is_some() || !watch.wakers.is_empty();
+            let look = if watch.is_idling() { Duration::from_micros(1) } else { AWAITED_TICK };
             drop(watch);
             match urgent {
-                true => self.poll_oldest(Duration::ZERO, AWAITED_TICK),
+                true => self.poll_oldest(Duration::ZERO, look),
                 false => self.poll_oldest(POLL_AFTER, Duration::ZERO),
             }
             self.wake(false);
@@ -105,7 +117,11 @@ impl Watchdog {
     fn pause(&self) -> Guard<'_, Watch> {
         let watch = lock(&self.watch);
         let busy = watch.failure.is_some() || watch.closing.is_some() || !watch.wakers.is_empty();
-        let pause = if busy { AWAITED_TICK / 4 } else { TICK };
+        let pause = match busy {
+            true if watch.is_idling() => IDLE_TICK,
+            true => AWAITED_TICK / 4,
+            false => TICK,
+        };
         watch.wait(&self.changed, pause)
     }
 

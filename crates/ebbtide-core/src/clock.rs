@@ -21,6 +21,13 @@ pub struct Stamp {
     pub epoch: u64,
 }
 
+impl Stamp {
+    /// `other` if it is later work on the same stream.
+    pub fn or_later(self, other: Self) -> Self {
+        if other.stream == self.stream && other.epoch > self.epoch { other } else { self }
+    }
+}
+
 /// The latest work on each of some streams. Its size follows those streams, not all that exist.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Clock(Vec<Stamp>);

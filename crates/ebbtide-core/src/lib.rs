@@ -18,6 +18,7 @@ mod planner;
 mod policy;
 mod pools;
 mod report;
+mod stretches;
 mod timeline;
 mod tracker;
 
@@ -29,8 +30,9 @@ pub use planner::{Attempt, Step};
 pub use policy::{Policy, Rounding};
 pub use pools::{PoolId, PoolSpec, Refusal};
 pub use report::{
-    Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, Segment, Snapshot,
-    Stats, StreamInfo, Trimmed, Usage,
+    Action, Block, BlockState, CollectiveId, Event, Holder, METRICS, Metric, Origin, PoolStats,
+    Segment, Snapshot, Stats, StreamInfo, Trimmed, Usage, metric,
 };
+pub use stretches::Stretches;
 pub use timeline::{Ticket, Timeline};
-pub use tracker::{AccessKind, BlockId, Span, Tracker};
+pub use tracker::{AccessKind, BlockId, Contents, Slice, Span, Tracker};

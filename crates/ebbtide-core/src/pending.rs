@@ -61,6 +61,13 @@ impl Pending {
         self.take(queue, |entries| entries.take(&entry));
     }
 
+    /// Takes a block out of whichever queue its last uses have put it in.
+    pub fn withdraw(&mut self, list: ListId, last_uses: &[Stamp], number: u64, id: NodeId) {
+        for &Stamp { stream, epoch } in last_uses {
+            self.remove((list, stream), Entry { epoch, number, id });
+        }
+    }
+
     /// Takes a queue's oldest block, if it is blocked by work up to `epoch`.
     pub fn pop(&mut self, queue: Queue, epoch: u64) -> Option<Entry> {
         self.take(queue, |entries| {

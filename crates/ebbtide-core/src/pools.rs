@@ -34,6 +34,8 @@ pub struct PoolSpec {
     /// It is one page that other ranks can map, and a block's offset in it is the same on all of
     /// them, since it depends only on the order of the pool's own allocations and drops.
     pub symmetric: bool,
+    /// It is the pages of one growable buffer, which lie among that buffer's addresses.
+    pub growable: bool,
 }
 
 /// Why a block or a pool cannot be used now.
@@ -49,6 +51,8 @@ pub enum Refusal {
     OverLimit(String),
     /// A peer may still write into the named pool.
     Retired(String),
+    /// These bytes of a growable buffer have no memory.
+    Uncommitted(Range<u64>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -160,7 +164,7 @@ impl Pool {
 
     /// Whether other pools may have its idle pages.
     pub fn lends(&self) -> bool {
-        !self.spec.fixed && self.phase == Phase::Awake && !self.retired
+        !(self.spec.fixed || self.spec.growable) && self.phase == Phase::Awake && !self.retired
     }
 
     /// The bytes that its cap still allows.

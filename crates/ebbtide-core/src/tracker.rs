@@ -1,15 +1,53 @@
-//! Each live block's last uses, and so what a new access must wait for.
+//! The last uses of each live block's bytes, and so what a new access must wait for.
 //!
-//! It knows no addresses, so the same rules serve any kind of memory. A block has a record only
-//! from its first announced use, which keeps the tracker off the path of an allocation.
+//! It knows nothing of pages or pools, so the same rules serve any kind of memory. A block has a
+//! record only from its first announced use, which keeps the tracker off the path of an allocation.
+//! That record is one stretch until a part of the block is used, and stretches join again once the
+//! host has seen their uses finish.
+
+use std::ops::Range;
 
 use crate::clock::{Stamp, StreamId};
 use crate::report::CollectiveId;
+use crate::stretches::Stretches;
 use crate::timeline::Timeline;
+
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+
+/// Cuts that a record may gain, beyond twice those that it needed, before all of it is tidied.
+const SPARE_CUTS: usize = 16;
 
 /// A block that has been handed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BlockId(pub(crate) u32);
+
+/// Some of a block's addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    /// The block.
+    pub block: BlockId,
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+}
+
+impl Slice {
+    /// The part of the block that lies at these addresses.
+    pub fn new(block: BlockId, Range { start, end }: Range<u64>) -> Self {
+        Self { block, start, end }
+    }
+
+    /// All of a block.
+    pub fn whole(block: BlockId) -> Self {
+        Self::new(block, EVERYTHING)
+    }
+
+    /// Its addresses.
+    pub fn range(self) -> Range<u64> {
+        self.start..self.end
+    }
+}
 
 /// Whether work reads a block or may change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +69,7 @@ pub enum Span {
 }
 
 /// What one stream does with a block.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Use {
     stream: StreamId,
     wrote: u64,
@@ -60,22 +98,23 @@ impl Use {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-struct Record {
-    /// Empty until the block is tracked.
+/// What is known of some adjacent bytes of a block.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Contents {
     uses: Vec<Use>,
-    /// The last write replaced all of the block with bytes that the host gave.
-    from_host: bool,
-    collective: Option<CollectiveId>,
-    /// For each communicator, its last call whose result is among the contents.
-    producers: Vec<CollectiveId>,
-    /// The graphs that refer to the block, and those of them whose launches nobody announces.
-    graphs: u32,
-    foreign_graphs: u32,
-    dropped: bool,
+    /// The last write gave them bytes from the host, so they owe nothing to work on the device.
+    pub from_host: bool,
+    /// For each communicator, its last call whose result is here.
+    pub producers: Vec<CollectiveId>,
 }
 
-impl Record {
+impl Contents {
+    /// The last write on each stream.
+    pub fn writes(&self) -> impl Iterator<Item = Stamp> + '_ {
+        let writers = self.uses.iter().filter(|used| used.wrote > 0);
+        writers.map(|used| Stamp { stream: used.stream, epoch: used.wrote })
+    }
+
     fn use_on(&mut self, stream: StreamId) -> &mut Use {
         let place = self.uses.iter().position(|used| used.stream == stream).unwrap_or_else(|| {
             let (open, until_drop, in_progress) = (None, false, [0; 2]);
@@ -95,6 +134,33 @@ impl Record {
     }
 }
 
+#[derive(Clone, Debug, Default)]
+struct Record {
+    is_tracked: bool,
+    addresses: Range<u64>,
+    contents: Stretches<Contents>,
+    /// The cuts that were left when all of it was last tidied.
+    cuts_needed: usize,
+    collective: Option<CollectiveId>,
+    /// The graphs that refer to the block, and those of them whose launches nobody announces.
+    graphs: u32,
+    foreign_graphs: u32,
+    dropped: bool,
+}
+
+impl Record {
+    /// The block's ends reach to the ends of all addresses, so that using all of it cuts nothing.
+    #[inline]
+    fn stretch(&self, Slice { start, end, .. }: Slice) -> Range<u64> {
+        let (from_first, to_last) = (start <= self.addresses.start, end >= self.addresses.end);
+        match start.max(self.addresses.start) < end.min(self.addresses.end) || from_first && to_last
+        {
+            true => start * u64::from(!from_first)..if to_last { u64::MAX } else { end },
+            false => 0..0,
+        }
+    }
+}
+
 /// The records of all tracked blocks. Methods that change one need [`Heap::track`] to come first.
 ///
 /// [`Heap::track`]: crate::Heap::track
@@ -104,18 +170,20 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    /// An earlier use that `stream` must be ordered after before this access, if any is left.
+    /// An earlier use that `stream` must be ordered after before this access, if any is left. It is
+    /// the last such use on its stream.
     pub(crate) fn conflict(
         &mut self,
         timeline: &Timeline,
-        block: BlockId,
+        slice: Slice,
         stream: StreamId,
         kind: AccessKind,
     ) -> Option<Stamp> {
-        let Record { uses, graphs, .. } = self.record(block);
-        uses.iter_mut().filter(|used| used.stream != stream).find_map(|used| {
+        let has_graphs = self.is_retained(slice.block);
+        let others = self.uses_mut(slice).filter(|used| used.stream != stream);
+        let conflicts = others.filter_map(|used| {
             let now = timeline.now(used.stream).epoch;
-            if *graphs == 0 {
+            if !has_graphs {
                 used.open_forgotten(kind);
             }
             if used.open == Some(AccessKind::Write) {
@@ -128,47 +196,84 @@ impl Tracker {
             let epoch = if kind == AccessKind::Write { used.touched } else { used.wrote };
             let stamp = Stamp { stream: used.stream, epoch };
             (!timeline.ordered(Some(stream), stamp)).then_some(stamp)
-        })
+        });
+        conflicts.reduce(Stamp::or_later)
     }
 
     /// Whether an access in progress excludes this one. Borrows rule that out, except that a
     /// launch takes none on its graph's blocks.
-    pub fn is_contended(&self, block: BlockId, kind: AccessKind) -> bool {
+    pub fn is_contended(&self, slice: Slice, kind: AccessKind) -> bool {
         let clashes = |&Use { in_progress: [reads, writes], .. }: &Use| {
             writes > 0 || (kind == AccessKind::Write && reads > 0)
         };
-        self.get(block).is_some_and(|record| record.graphs > 0 && record.uses.iter().any(clashes))
+        self.is_retained(slice.block) && self.uses(slice).any(clashes)
     }
 
     /// Starts an access that has no conflict left, at the present of its stream.
-    pub fn begin_access(&mut self, block: BlockId, now: Stamp, kind: AccessKind) {
-        let record = self.record(block);
-        if kind == AccessKind::Write {
-            // It follows all earlier uses, so from now on it stands for them.
-            record.uses.retain(|used| used.stream == now.stream || used.until_drop);
-            record.uses.iter_mut().for_each(|used| used.wrote = 0);
-            record.from_host = false;
+    pub fn begin_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind) {
+        for contents in self.contents_mut(slice) {
+            if kind == AccessKind::Write {
+                // It follows all earlier uses, so from now on it stands for them.
+                contents.uses.retain(|used| used.stream == now.stream || used.until_drop);
+                contents.uses.iter_mut().for_each(|used| used.wrote = 0);
+                contents.from_host = false;
+            }
+            contents.note(now, kind).in_progress[kind as usize] += 1;
         }
-        record.note(now, kind).in_progress[kind as usize] += 1;
     }
 
     /// Ends an access. It is stamped again, since another thread may have put a fence on the
     /// stream between its start and its work.
-    pub fn end_access(&mut self, block: BlockId, now: Stamp, kind: AccessKind, span: Span) {
-        let used = self.record(block).note(now, kind);
-        used.in_progress[kind as usize] = used.in_progress[kind as usize].saturating_sub(1);
-        used.open = used.open.max((span == Span::Open).then_some(kind));
+    pub fn end_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind, span: Span) {
+        for used in self.contents_mut(slice).map(|contents| contents.note(now, kind)) {
+            used.in_progress[kind as usize] = used.in_progress[kind as usize].saturating_sub(1);
+            used.open = used.open.max((span == Span::Open).then_some(kind));
+        }
     }
 
-    /// Counts the block as in use on `stream` until it is dropped, and orders nothing.
-    pub fn keep_until_drop(&mut self, block: BlockId, stream: StreamId) {
-        self.record(block).use_on(stream).until_drop = true;
+    /// Joins the slice's stretches where they no longer differ, and now and then all the block's.
+    /// It forgets the work that `is_over`, and once no write is left, the calls that `succeeded`.
+    #[inline]
+    pub fn tidy(
+        &mut self,
+        slice: Slice,
+        is_over: impl Fn(Stamp) -> bool,
+        succeeded: impl Fn(CollectiveId) -> bool,
+    ) {
+        let record = self.record(slice.block);
+        if record.contents.cuts() == 0 {
+            return;
+        }
+        let is_due = record.contents.cuts() > 2 * record.cuts_needed + SPARE_CUTS;
+        let range = if is_due { EVERYTHING } else { record.stretch(slice) };
+        for contents in record.contents.within(range.clone()) {
+            contents.uses.retain_mut(|used| {
+                let is_over = |epoch| is_over(Stamp { stream: used.stream, epoch });
+                used.wrote *= u64::from(!is_over(used.wrote));
+                used.is_open_ended() || !is_over(used.touched)
+            });
+            let may_write = |used: &Use| used.wrote > 0 || used.is_open_ended();
+            if !contents.uses.iter().any(may_write) {
+                contents.from_host = false;
+                contents.producers.retain(|&call| !succeeded(call));
+            }
+        }
+        record.contents.join(range);
+        let cuts = record.contents.cuts();
+        record.cuts_needed = if is_due { cuts } else { cuts.min(record.cuts_needed) };
+    }
+
+    /// Counts the slice as in use on `stream` until its block is dropped, and orders nothing.
+    pub fn keep_until_drop(&mut self, slice: Slice, stream: StreamId) {
+        self.contents_mut(slice).for_each(|contents| contents.use_on(stream).until_drop = true);
     }
 
     /// Ends the block's open uses on a stream that gets no more work after `last`.
     pub fn close_uses_on(&mut self, block: BlockId, last: Stamp) {
-        let Some(record) = self.records.get_mut(block.0 as usize) else { return };
-        for used in record.uses.iter_mut().filter(|used| used.stream == last.stream) {
+        if self.get(block).is_none() {
+            return;
+        }
+        for used in self.uses_mut(Slice::whole(block)).filter(|used| used.stream == last.stream) {
             if used.open == Some(AccessKind::Write) {
                 used.wrote = last.epoch;
             }
@@ -178,10 +283,25 @@ impl Tracker {
         }
     }
 
-    /// The last write to the block on each stream.
-    pub fn writes(&self, block: BlockId) -> impl Iterator<Item = Stamp> + '_ {
-        let writers = self.uses(block).iter().filter(|used| used.wrote > 0);
-        writers.map(|used| Stamp { stream: used.stream, epoch: used.wrote })
+    /// What is known of each stretch of the slice, with its addresses.
+    pub fn contents(&self, slice: Slice) -> impl Iterator<Item = (Range<u64>, &Contents)> {
+        self.get(slice.block).into_iter().flat_map(move |record| {
+            let Range { start, end } = record.addresses;
+            let stretches = record.contents.over(record.stretch(slice));
+            stretches.map(move |(at, contents)| (at.start.max(start)..at.end.min(end), contents))
+        })
+    }
+
+    /// The same, to change.
+    #[inline]
+    pub fn contents_mut(&mut self, slice: Slice) -> impl Iterator<Item = &mut Contents> {
+        let record = self.record(slice.block);
+        record.contents.within(record.stretch(slice))
+    }
+
+    /// The last writes to the slice.
+    pub fn writes(&self, slice: Slice) -> impl Iterator<Item = Stamp> + '_ {
+        self.contents(slice).flat_map(|(_, contents)| contents.writes())
     }
 
     /// Names the collective that an access in progress is for.
@@ -189,26 +309,12 @@ impl Tracker {
         self.record(block).collective = Some(collective);
     }
 
-    /// The calls whose results are among the block's contents.
-    pub fn producers(&self, block: BlockId) -> &[CollectiveId] {
-        self.get(block).map_or(&[], |record| &record.producers)
-    }
-
-    /// The same list, to change.
-    pub fn producers_mut(&mut self, block: BlockId) -> &mut Vec<CollectiveId> {
-        &mut self.record(block).producers
-    }
-
-    /// Forgets where the contents came from, since a write has replaced them all.
-    pub fn overwrite(&mut self, block: BlockId, from_host: bool) {
-        let record = self.record(block);
-        record.producers.clear();
-        record.from_host = from_host;
-    }
-
-    /// Whether the contents owe nothing to work on the device.
-    pub fn is_from_host(&self, block: BlockId) -> bool {
-        self.get(block).is_some_and(|record| record.from_host)
+    /// Forgets where the contents came from, since a write has replaced them.
+    pub fn overwrite(&mut self, slice: Slice, from_host: bool) {
+        for contents in self.contents_mut(slice) {
+            contents.producers.clear();
+            contents.from_host = from_host;
+        }
     }
 
     /// Keeps a block live for a graph, even if its buffer is dropped.
@@ -235,66 +341,81 @@ impl Tracker {
     }
 
     pub(crate) fn is_being_accessed(&self, block: BlockId) -> bool {
-        self.uses(block).iter().any(|used| used.in_progress != [0; 2])
+        self.uses(Slice::whole(block)).any(|used| used.in_progress != [0; 2])
     }
 
     pub(crate) fn is_tracked(&self, block: BlockId) -> bool {
-        !self.uses(block).is_empty()
+        self.get(block).is_some_and(|record| record.is_tracked)
     }
 
-    /// Gives the block a record, in which this work has written it.
-    pub(crate) fn start(&mut self, block: BlockId, earlier: impl IntoIterator<Item = Stamp>) {
-        if self.records.len() <= block.0 as usize {
-            self.records.resize_with(block.0 as usize + 1, Record::default);
-        }
-        earlier.into_iter().for_each(|work| _ = self.record(block).note(work, AccessKind::Write));
+    /// Gives the block that is all of `slice` a record, in which this work has written it.
+    pub(crate) fn start(&mut self, slice: Slice, earlier: impl IntoIterator<Item = Stamp>) {
+        self.make_room(slice.block);
+        let record = self.record(slice.block);
+        (record.is_tracked, record.addresses) = (true, slice.range());
+        let contents = record.contents.collapse();
+        earlier.into_iter().for_each(|work| _ = contents.note(work, AccessKind::Write));
     }
 
-    /// The last use on each stream, if the block's buffer were dropped now.
-    pub(crate) fn last_uses<'a>(
+    /// The last uses of the slice, if its buffer were dropped now. A stream may have several.
+    pub fn last_uses<'a>(
         &'a self,
         timeline: &'a Timeline,
-        block: BlockId,
+        slice: Slice,
     ) -> impl Iterator<Item = Stamp> + 'a {
-        self.uses(block).iter().map(|used| match used.is_open_ended() {
+        self.uses(slice).map(|used| match used.is_open_ended() {
             true => timeline.now(used.stream),
             false => Stamp { stream: used.stream, epoch: used.touched },
         })
     }
 
-    /// The block's buffer is gone. Its open uses end now, as does that of its own stream, which
+    /// The slice's buffer is gone. Its open uses end now, as does that of its own stream, which
     /// needed no announcing.
-    pub(crate) fn drop_buffer(&mut self, timeline: &Timeline, block: BlockId, home: Option<Stamp>) {
-        let record = self.record(block);
-        record.dropped = true;
-        for used in record.uses.iter_mut().filter(|used| used.is_open_ended()) {
-            (used.touched, used.open, used.until_drop) =
-                (timeline.now(used.stream).epoch, None, false);
+    pub(crate) fn drop_buffer(&mut self, timeline: &Timeline, slice: Slice, home: Option<Stamp>) {
+        self.record(slice.block).dropped = true;
+        for contents in self.contents_mut(slice) {
+            for used in contents.uses.iter_mut().filter(|used| used.is_open_ended()) {
+                (used.touched, used.open, used.until_drop) =
+                    (timeline.now(used.stream).epoch, None, false);
+            }
+            home.into_iter().for_each(|now| _ = contents.note(now, AccessKind::Read));
         }
-        home.into_iter().for_each(|now| _ = record.note(now, AccessKind::Read));
     }
 
     /// Blanks a record for the id's next block, and returns the last collective that used this one.
     pub(crate) fn forget(&mut self, block: BlockId) -> Option<CollectiveId> {
         let record = self.record(block);
-        record.uses.clear();
-        record.producers.clear();
-        (record.from_host, record.dropped) = (false, false);
+        let contents = record.contents.collapse();
+        contents.uses.clear();
+        contents.producers.clear();
+        (contents.from_host, record.dropped, record.is_tracked) = (false, false, false);
+        record.cuts_needed = 0;
         record.collective.take()
     }
 
     /// Gives a block's record to the id that takes its place.
     pub(crate) fn rename(&mut self, block: BlockId, successor: BlockId) {
-        self.start(block.max(successor), []);
+        self.make_room(block.max(successor));
         self.records.swap(block.0 as usize, successor.0 as usize);
+    }
+
+    fn make_room(&mut self, block: BlockId) {
+        if self.records.len() <= block.0 as usize {
+            self.records.resize_with(block.0 as usize + 1, Record::default);
+        }
     }
 
     fn get(&self, block: BlockId) -> Option<&Record> {
         self.records.get(block.0 as usize)
     }
 
-    fn uses(&self, block: BlockId) -> &[Use] {
-        self.get(block).map_or(&[], |record| &record.uses)
+    fn uses(&self, slice: Slice) -> impl Iterator<Item = &Use> {
+        self.contents(slice).flat_map(|(_, contents)| &contents.uses)
+    }
+
+    #[inline]
+    fn uses_mut(&mut self, slice: Slice) -> impl Iterator<Item = &mut Use> {
+        self.contents_mut(slice).flat_map(|contents| &mut contents.uses)
     }
 
     fn record(&mut self, block: BlockId) -> &mut Record {
@@ -308,7 +429,7 @@ mod tests {
     use super::*;
     use crate::timeline::tests::{wait_for, with_streams};
 
-    const BLOCK: BlockId = BlockId(3);
+    const BLOCK: Slice = Slice { block: BlockId(3), start: 1000, end: 2000 };
 
     fn written_on(timeline: &Timeline, stream: StreamId) -> Tracker {
         let mut tracker = Tracker::default();
@@ -328,6 +449,25 @@ mod tests {
         tracker.end_access(BLOCK, read, Read, Span::Queued);
         assert_eq!(tracker.conflict(&timeline, BLOCK, c, Read), None);
         assert_eq!(tracker.conflict(&timeline, BLOCK, c, Write), Some(read));
+    }
+
+    #[test]
+    fn parts_conflict_only_where_they_overlap_and_join_once_they_have_finished() {
+        let (mut timeline, [a, b]) = with_streams();
+        let mut tracker = Tracker::default();
+        tracker.start(BLOCK, []);
+        let part = |range| Slice::new(BLOCK.block, range);
+        for start in (1000..1500).step_by(5) {
+            let now = timeline.start_epoch(a);
+            tracker.begin_access(part(start..start + 5), now, Write);
+            tracker.end_access(part(start..start + 5), now, Write, Span::Queued);
+        }
+        assert_eq!(tracker.conflict(&timeline, part(1500..2000), b, Write), None);
+        assert_eq!(tracker.conflict(&timeline, part(1200..1200), b, Write), None);
+        assert_eq!(tracker.conflict(&timeline, part(900..1501), b, Read), Some(timeline.now(a)));
+        assert!(tracker.contents(BLOCK).count() > 100);
+        tracker.tidy(part(1000..1001), |_| true, |_| true);
+        assert!(tracker.contents(BLOCK).map(|(addresses, _)| addresses).eq([BLOCK.range()]));
     }
 
     #[test]
@@ -351,7 +491,7 @@ mod tests {
         wait_for(&mut timeline, a, b);
         let last = timeline.now(b);
         assert!(tracker.last_uses(&timeline, BLOCK).any(|work| work == last));
-        tracker.close_uses_on(BLOCK, last);
+        tracker.close_uses_on(BLOCK.block, last);
         wait_for(&mut timeline, a, b);
         assert!(tracker.last_uses(&timeline, BLOCK).any(|work| work == last));
     }

@@ -80,7 +80,7 @@ impl Converter {
             size: block.bytes,
             requested: block.requested_bytes,
             pending: block.state == BlockState::Pending,
-            origin: self.origin(block.stream, block.origin.as_ref()),
+            origin: self.origin_of(block),
             holder: block
                 .holders
                 .iter()
@@ -159,6 +159,16 @@ impl Converter {
         let (operation, sequence) =
             holder.collective.map_or(("", 0), |id| (id.operation, id.sequence));
         Box::new(Holder { stream: holder.stream, collective: self.names.name(operation), sequence })
+    }
+
+    /// A buffer's label stands after its tag.
+    fn origin_of(&mut self, block: &ebbtide::Block) -> Origin {
+        let origin = self.origin(block.stream, block.origin.as_ref());
+        let Some(known) = block.origin.as_ref().filter(|_| !block.label.is_empty()) else {
+            return origin;
+        };
+        let tag = format!("{} {}", known.tag, block.label);
+        Origin { tag: self.names.name(tag.trim_start()), ..origin }
     }
 
     fn origin(&mut self, stream: u64, origin: Option<&ebbtide::Origin>) -> Origin {

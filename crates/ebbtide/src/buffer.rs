@@ -1,12 +1,12 @@
-//! Typed device memory, and views of it. Tracking belongs to the storage, so views share it.
+//! Typed device memory, and views of it. Uses are tracked by range, whichever view made them.
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 use crate::backend::AccessKind;
 use crate::engine::Storage;
-use crate::{Access, Element, Error, Result, Stream};
+use crate::{Access, Element, Error, Refused, Result, Stream};
 
 /// Device memory for a number of elements.
 ///
@@ -27,6 +27,23 @@ pub struct Buffer<T> {
     len: usize,
     _element: PhantomData<T>,
 }
+
+/// Device addresses for a number of elements, with memory only where they are committed.
+///
+/// It never moves, so graphs and block tables stay valid as it grows and shrinks. Its pages count
+/// against the runtime's limit like any others. Using a range that is not committed is an error.
+///
+/// ```
+/// # let stream = ebbtide::Runtime::builder().open()?.stream()?;
+/// let mut cache = stream.growable::<u16>(1 << 30)?;
+/// cache.commit(..4096)?;
+/// stream.fill(&mut cache.slice_mut(..4096)?, 7)?;
+/// assert!(stream.read(&cache.slice(..4097)?).is_err());
+/// assert_eq!(cache.held_bytes(), cache.page_bytes());
+/// cache.release(..)?;
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+pub struct GrowableBuffer<T>(pub(crate) Buffer<T>);
 
 /// A shared part of a [`Buffer`].
 #[derive(Clone, Copy)]
@@ -77,7 +94,45 @@ impl<T: Element> Buffer<T> {
     /// [`Buffer::read_on`] and [`Buffer::write_on`] let the memory be reused sooner.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
         stream.engine().check_owns(self.stream().engine(), "buffer")?;
-        self.storage.keep_until_drop(&stream.inner)
+        self.storage.keep_until_drop(self.view().as_slice(), &stream.inner)
+    }
+
+    /// Names its allocation in snapshots and errors, for example after the request that it serves.
+    /// Unlike a [`tag`](crate::tag), this belongs to no thread.
+    pub fn set_label(&self, label: impl Into<String>) {
+        self.stream().engine().set_label(self.storage.block, label.into());
+    }
+
+    /// Cuts it into buffers of these lengths, which must add up to its own. Each can move to another
+    /// thread, and the memory is freed with the last of them.
+    pub fn into_parts(self, lens: &[usize]) -> Result<Vec<Self>, Refused<Self>> {
+        let total: u128 = lens.iter().map(|&len| len as u128).sum();
+        if total != self.len as u128 {
+            let message = format!("parts of {total} elements in all do not make up {}", self.len);
+            return Err(Refused { error: Error::InvalidArgument(message), buffer: self });
+        }
+        let mut next = self.address;
+        let parts = lens.iter().map(|&len| {
+            let address = next;
+            next += (len * size_of::<T>()) as u64;
+            Self::new((self.storage.share(), address), len)
+        });
+        Ok(parts.collect())
+    }
+
+    /// The same bytes as a buffer of another element type.
+    pub fn into_cast<U: Element>(self) -> Result<Buffer<U>, Refused<Self>> {
+        match self.cast::<U>().map(|view| view.len()) {
+            Ok(len) => Ok(Buffer::new((self.storage, self.address), len)),
+            Err(error) => Err(Refused { error, buffer: self }),
+        }
+    }
+}
+
+impl<'a, T: Element> ViewMut<'a, T> {
+    /// As [`ViewMut::split_at_mut`], for as long as the view itself could have lasted.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        Ok((Self(self.0.part(..middle)?), Self(self.0.part(middle..)?)))
     }
 }
 
@@ -92,20 +147,7 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     fn part(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        if start > end || end > self.len {
-            let message = format!("range {start}..{end} does not lie in {} elements", self.len);
-            return Err(Error::InvalidArgument(message));
-        }
+        let Range { start, end } = within(range, self.len)?;
         let address = self.address + (start * size_of::<T>()) as u64;
         Ok(Self { address, len: end - start, ..self })
     }
@@ -122,6 +164,25 @@ impl<'a, T: Element> View<'a, T> {
         let (storage, address, len) = (self.storage, self.address, (bytes / size) as usize);
         Ok(View { storage, address, len, _element: PhantomData })
     }
+}
+
+/// The elements that a range names among `len`.
+pub(crate) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        let message = format!("range {start}..{end} does not lie in {len} elements");
+        return Err(Error::InvalidArgument(message));
+    }
+    Ok(start..end)
 }
 
 /// `$borrow` is how long a part of the type may last.
@@ -208,8 +269,46 @@ macro_rules! writable {
                 self.whole().retyped().map(ViewMut)
             }
 
+            /// The elements before `middle`, and the rest, to write to.
+            pub fn split_at_mut(
+                &mut self,
+                middle: usize,
+            ) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+                ViewMut(self.whole()).split_at(middle)
+            }
+
+            /// Runs of `len` elements to write to, of which the last may be shorter.
+            pub fn chunks_mut(
+                &mut self,
+                len: usize,
+            ) -> Result<impl Iterator<Item = ViewMut<'_, T>>> {
+                if len == 0 {
+                    return Err(Error::InvalidArgument("a chunk's length is zero".into()));
+                }
+                let whole = self.whole();
+                let chunk =
+                    move |start: usize| whole.part(start..start.saturating_add(len).min(whole.len));
+                Ok((0..whole.len).step_by(len).flat_map(chunk).map(ViewMut))
+            }
+
+            /// One guard for a kernel that follows a block table: it reads the blocks `read`, and
+            /// updates the blocks `updated` in place. Each has `block_len` elements.
+            ///
+            /// `stream` is ordered after conflicting uses of those blocks alone. It fails if one of
+            /// them holds the result of a collective that did not succeed.
+            pub fn blocks_on<'b>(
+                &'b mut self,
+                stream: &'b Stream,
+                block_len: usize,
+                read: &[usize],
+                updated: &[usize],
+            ) -> Result<Access<'b>> {
+                self.whole().blocks_on(stream, block_len, [read, updated])
+            }
+
             /// Orders `stream` after every earlier use, and tracks a write by the work that is
-            /// queued there while the guard lives.
+            /// queued there while the guard lives. That work counts as replacing all of it, the
+            /// result of a failed collective included.
             pub fn write_on<'b>(&'b mut self, stream: &'b Stream) -> Result<Access<'b>> {
                 self.whole().announced(stream, AccessKind::Write)
             }
@@ -227,7 +326,9 @@ readable!(Buffer<T>, "Buffer", 'b, |this| View {
 });
 readable!(View<'a, T>, "View", 'a, |this| *this);
 readable!(ViewMut<'a, T>, "ViewMut", 'b, |this| this.0);
+readable!(GrowableBuffer<T>, "GrowableBuffer", 'b, |this| this.0.whole());
 writable!(Buffer<T>);
+writable!(GrowableBuffer<T>);
 writable!(ViewMut<'_, T>);
 
 impl<B: Readable> sealed::Sealed for &B {}

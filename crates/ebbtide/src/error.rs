@@ -64,9 +64,25 @@ pub enum Error {
     Unsupported(String),
 }
 
+/// The error of a call that takes a buffer, with that buffer. `?` turns it into an [`Error`].
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused<B> {
+    /// Why the call failed.
+    pub error: Error,
+    /// The buffer, as it was.
+    pub buffer: B,
+}
+
+impl<B> From<Refused<B>> for Error {
+    fn from(refused: Refused<B>) -> Self {
+        refused.error
+    }
+}
+
 /// Which collective failed, on which rank, and why.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("rank {rank} of {world}: {operation} #{sequence} failed: {cause}")]
 #[non_exhaustive]
 pub struct CollectiveError {
     /// The rank that reports the failure, which need not be the one that caused it.
@@ -79,6 +95,16 @@ pub struct CollectiveError {
     pub sequence: u64,
     /// What went wrong.
     pub cause: FailureCause,
+    /// If a read was refused: which bytes of which buffer the failure has spoilt.
+    pub(crate) spoilt: Option<String>,
+}
+
+impl fmt::Display for CollectiveError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, world, operation, sequence, cause, spoilt } = self;
+        write!(f, "rank {rank} of {world}: {operation} #{sequence} failed: {cause}")?;
+        spoilt.iter().try_for_each(|bytes| write!(f, "; write {bytes} again before reading them"))
+    }
 }
 
 /// Why a communicator failed.
@@ -117,6 +143,9 @@ impl From<ebbtide_core::Refusal> for Error {
                 format!("pool {pool:?} is in use by a graph, an access guard or another thread")
             }
             Refusal::OverLimit(pool) => format!("pool {pool:?} does not fit under the limit"),
+            Refusal::Uncommitted(bytes) => {
+                format!("bytes {bytes:?} of the growable buffer have no memory; commit them first")
+            }
             Refusal::Retired(pool) => format!(
                 "pool {pool:?} was registered with a communicator that failed, and a peer may \
                  still write into its old buffers; allocate new ones"

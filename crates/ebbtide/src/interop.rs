@@ -11,7 +11,10 @@ use cudarc::driver::{
 
 use crate::backend::cuda::CudaBackend;
 use crate::backend::{AccessKind, RawStream};
-use crate::{Access, Buffer, Element, Error, Readable, Result, Runtime, Stream, View, ViewMut};
+use crate::{
+    Access, Buffer, Element, Error, GrowableBuffer, Readable, Result, Runtime, Stream, View,
+    ViewMut,
+};
 
 impl Runtime {
     fn cuda(&self) -> Result<&CudaBackend> {
@@ -115,7 +118,7 @@ impl<T: Element> View<'_, T> {
         let raw = RawStream(on.cu_stream() as u64);
         if let Some(inner) = runtime.engine.find_stream(raw) {
             let stream = Stream { inner };
-            return Ok((self.announced(&stream, kind)?.leave_open(), SyncOnDrop::Record(None)));
+            return Ok((self.leave_open(&stream, kind)?, SyncOnDrop::Record(None)));
         }
         // Nothing keeps this stream alive for a later fence, so its work must end in this call.
         if runtime.engine.backend.capture_id(raw)?.is_some() {
@@ -176,12 +179,12 @@ macro_rules! device_ptr_mut {
     )*};
 }
 
-device_ptr!(Buffer<T>, View<'_, T>, ViewMut<'_, T>);
-device_ptr_mut!(Buffer<T>, ViewMut<'_, T>);
+device_ptr!(Buffer<T>, GrowableBuffer<T>, View<'_, T>, ViewMut<'_, T>);
+device_ptr_mut!(Buffer<T>, GrowableBuffer<T>, ViewMut<'_, T>);
 
 // SAFETY: it pushes a device address, which the guard keeps in place until after the launch.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Access<'_>> for LaunchArgs<'a> {
     fn arg(&mut self, access: &'b Access<'_>) -> &mut Self {
-        self.arg(&access.address)
+        self.arg(access.take_address())
     }
 }

@@ -31,9 +31,13 @@ mod element;
 mod engine;
 mod error;
 mod eviction;
+mod fence;
 mod graph;
+mod growable;
+mod host_buffer;
 mod interop;
 mod locks;
+mod metrics;
 mod notices;
 mod out_of_memory;
 mod pool;
@@ -41,6 +45,7 @@ mod runtime;
 mod settings;
 pub mod sim;
 mod stream;
+mod swap;
 mod tag;
 mod transfer;
 
@@ -48,7 +53,7 @@ pub use access::Access;
 pub use account::{Account, AccountLine, Budget};
 pub use backend::books::AccountBasis;
 pub use backend::cuda::public as cuda;
-pub use buffer::{Buffer, Readable, View, ViewMut, Writable};
+pub use buffer::{Buffer, GrowableBuffer, Readable, View, ViewMut, Writable};
 pub use comm::*;
 pub use comm_id::CommId;
 pub use cudarc;
@@ -58,16 +63,19 @@ pub use ebbtide_core::{
     Segment, Snapshot, Stats, StreamInfo, Trimmed, Usage,
 };
 pub use element::*;
-pub use error::{CollectiveError, Error, FailureCause, Result};
+pub use error::{CollectiveError, Error, FailureCause, Refused, Result};
 pub use eviction::Evictor;
+pub use fence::{Fence, Reached};
 pub use graph::{Graph, GraphPool};
 pub use half::{bf16, f16};
+pub use host_buffer::HostBuffer;
 use locks::lock;
+pub use metrics::prometheus;
 pub use out_of_memory::{OutOfMemory, Pressure};
 pub use pool::{Pool, PoolOptions, Sleep};
 pub use runtime::{Builder, HistoryOptions, Runtime};
 pub use settings::{SettingEntry, SettingSource, Settings, parse_size};
-pub use stream::{Fence, Gate, Stream};
+pub use stream::{Gate, Stream};
 pub use tag::{Tag, tag};
 
 /// The backend that keeps real bytes in host memory.

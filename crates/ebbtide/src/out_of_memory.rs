@@ -40,9 +40,26 @@ pub struct OutOfMemory {
     pub largest: Vec<Usage>,
     /// What holds the bytes that are not live.
     pub(crate) kept: Trimmed,
+    /// The request was for pinned host memory.
+    pub(crate) on_host: bool,
 }
 
 impl OutOfMemory {
+    pub(crate) fn on_host(requested_bytes: u64, cap: u64, stats: Stats) -> Self {
+        Self {
+            requested_bytes,
+            pool: "pinned host memory".into(),
+            pool_cap: Some(cap),
+            limit: None,
+            stats,
+            device_free_bytes: 0,
+            outside_bytes: 0,
+            largest: Vec::new(),
+            kept: Trimmed::default(),
+            on_host: true,
+        }
+    }
+
     fn explain_free_bytes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reasons = [
             (
@@ -63,6 +80,11 @@ impl fmt::Display for OutOfMemory {
         write!(f, "out of memory: {} asked of pool {:?}", Size(self.requested_bytes), self.pool)?;
         if let Some(cap) = self.pool_cap {
             write!(f, ", whose cap is {}", Size(cap))?;
+        }
+        if self.on_host {
+            let [held, live] =
+                [self.stats.host_reserved_bytes, self.stats.host_live_bytes].map(Size);
+            return write!(f, " (the `host_limit` setting)\n  reserved {held}: {live} live");
         }
         let Stats { live_bytes, pending_bytes, free_bytes, reserved_bytes, .. } = self.stats;
         write!(f, "\n  reserved {}", Size(reserved_bytes))?;

@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ebbtide_core::Stamp;
 
 use crate::backend::Opaque;
 use crate::engine::{Engine, StreamState};
-use crate::{Buffer, Element, Error, Result, Runtime};
+use crate::{Buffer, Element, Fence, Result, Runtime};
 
 /// A queue of device work that runs in order. Clones are handles to the same stream.
 ///
@@ -142,34 +141,6 @@ impl Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&self.id()).finish()
-    }
-}
-
-/// A point in a stream's work, which other streams and the host can wait for.
-#[derive(Clone, Debug)]
-pub struct Fence {
-    pub(crate) runtime: Runtime,
-    /// `None` for work that was captured, not run.
-    pub(crate) stamp: Option<Stamp>,
-}
-
-impl Fence {
-    /// Whether the work has finished. Does not block.
-    pub fn is_finished(&self) -> Result<bool> {
-        let (engine, stamp) = (&self.runtime.engine, self.stamp()?);
-        let finished = engine.finishes(stamp, Duration::ZERO)?;
-        engine.check_failures(stamp).map(|()| finished)
-    }
-
-    /// Blocks until the work has finished, at most for the `deadline` setting.
-    pub fn synchronize(&self) -> Result<()> {
-        let (engine, stamp) = (&self.runtime.engine, self.stamp()?);
-        engine.wait_on_host(stamp, "a stream's work")?;
-        engine.check_failures(stamp)
-    }
-
-    pub(crate) fn stamp(&self) -> Result<Stamp> {
-        self.stamp.ok_or_else(|| Error::Capture("the host cannot wait for captured work".into()))
     }
 }
 

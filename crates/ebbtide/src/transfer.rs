@@ -1,6 +1,7 @@
 //! Fills, and copies on the device and to and from the host.
 
 use crate::backend::AccessKind::{Read, Write};
+use crate::engine::Queued;
 use crate::{Buffer, Element, Error, Readable, Result, Stream, Writable};
 
 impl Stream {
@@ -22,7 +23,7 @@ impl Stream {
         if !from.is_empty() {
             backend.upload(self.inner.raw, bytemuck::cast_slice(from), to.address(), deadline)?;
         }
-        drop(to.queued(true));
+        drop(to.queued(Queued::FromHost));
         Ok(())
     }
 
@@ -48,7 +49,7 @@ impl Stream {
             )?;
         }
         // Last, since an aborted peer can write into a registered pool at any time.
-        from.storage.check_contents().map(|()| data)
+        self.engine().check_contents(from.as_slice()).map(|()| data)
     }
 
     /// Queues setting every element to `value`.
@@ -64,7 +65,7 @@ impl Stream {
                 to.len() as u64,
             )?;
         }
-        drop(access.queued(true));
+        drop(access.queued(Queued::FromHost));
         Ok(())
     }
 
@@ -81,7 +82,7 @@ impl Stream {
             let backend = &self.engine().backend;
             backend.copy(self.inner.raw, source.address(), target.address(), from.bytes())?;
         }
-        drop(target.queued(false));
+        drop(target.queued(Queued::FromDevice));
         Ok(())
     }
 }

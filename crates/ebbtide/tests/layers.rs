@@ -10,8 +10,8 @@ const LAYERS: [&str; 5] = [
     "background comm_id device element error locks notices out_of_memory settings tag",
     "backend",
     "engine",
-    "access buffer eviction pool runtime stream transfer",
-    "account comm graph interop sim",
+    "access buffer eviction fence growable host_buffer pool runtime stream swap transfer",
+    "account comm graph interop metrics sim",
 ];
 /// The last layer's modules stand alone, apart from these.
 const BETWEEN_FEATURES: [(&str, &str); 1] = [("graph", "comm")];

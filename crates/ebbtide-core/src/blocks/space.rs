@@ -109,6 +109,11 @@ impl Node {
     pub fn is_stitched(&self) -> bool {
         self.left == NIL
     }
+
+    /// Whether it only stands for a growable or pinned buffer, and holds none of the heap's bytes.
+    pub fn is_handle(&self) -> bool {
+        self.left == NIL && self.next == NIL
+    }
 }
 
 pub(crate) struct Space {

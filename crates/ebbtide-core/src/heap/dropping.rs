@@ -7,7 +7,7 @@ use crate::pending::{Dropped, Entry};
 use crate::pools::{PoolId, Refusal};
 use crate::report::Action;
 use crate::timeline::Timeline;
-use crate::tracker::{AccessKind, BlockId, Tracker};
+use crate::tracker::{AccessKind, BlockId, Slice, Tracker};
 
 impl Heap {
     /// Fails unless the block has memory behind it.
@@ -30,20 +30,29 @@ impl Heap {
         &mut self,
         timeline: &Timeline,
         tracker: &mut Tracker,
-        block: BlockId,
+        slice @ Slice { block, .. }: Slice,
         (stream, kind): (StreamId, AccessKind),
     ) -> Result<Option<Stamp>, Refusal> {
         self.track(tracker, block)?;
+        if self.blocks[block.0].is_handle() {
+            self.check_committed(slice)?;
+        }
         // Launches from before the block existed may still be using its memory as scratch.
         let pool = &self.pools[self.pool_of(block.0)];
         let mut launches = pool.unfinished_work.stamps().filter(|_| !pool.spec.symmetric);
-        let own = tracker.conflict(timeline, block, stream, kind);
+        let own = tracker.conflict(timeline, slice, stream, kind);
         Ok(own.or_else(|| launches.find(|&work| !timeline.ordered(Some(stream), work))))
     }
 
-    /// The size that was asked for.
-    pub fn requested_bytes(&self, block: BlockId) -> u64 {
-        self.owners[block.0].requested
+    /// Where the block begins.
+    pub fn address(&self, block: BlockId) -> u64 {
+        self.blocks[block.0].address
+    }
+
+    /// The addresses that were asked for.
+    pub fn requested(&self, block: BlockId) -> Slice {
+        let address = self.blocks[block.0].address;
+        Slice::new(block, address..address + self.owners[block.0].requested)
     }
 
     /// Notes when a capture made a block, which has no stream of its own to say so.
@@ -73,13 +82,14 @@ impl Heap {
         if tracker.is_tracked(block) {
             return;
         }
-        let (pool, home) = (self.pool_of(block.0), self.home_of(block.0));
+        let (pool, home, all) =
+            (self.pool_of(block.0), self.home_of(block.0), self.requested(block));
         let node = &mut self.blocks[block.0];
         node.marked = true;
         // The memory's earlier users are ordered before the allocation, and nowhere else.
-        tracker.start(block, home.map(|stream| Stamp { stream, epoch: node.epoch }));
+        tracker.start(all, home.map(|stream| Stamp { stream, epoch: node.epoch }));
         if self.pools[pool].spec.symmetric {
-            tracker.start(block, self.pools[pool].inherited_uses.take(node.range()));
+            tracker.start(all, self.pools[pool].inherited_uses.take(node.range()));
         }
     }
 
@@ -94,7 +104,8 @@ impl Heap {
             return self.blocks.space.recycle(block.0);
         }
         self.start_tracking(tracker, block);
-        let home = self.home_of(block.0).map(|home| timeline.now(home));
+        let home = self.home_of(block.0).or(self.blocks[block.0].is_handle().then_some(stream));
+        let home = home.map(|home| timeline.now(home));
         if home.is_none() {
             // A capture made it. Since that ended, its stream may have used it by address.
             let outside_captures = timeline.before_capture(stream);
@@ -102,22 +113,46 @@ impl Heap {
                 self.add_unfinished_work(self.pool_of(block.0), outside_captures);
             }
         }
-        tracker.drop_buffer(timeline, block, home);
+        tracker.drop_buffer(timeline, Slice::whole(block), home);
         self.end_unless_retained(timeline, tracker, block);
     }
 
-    fn end_unless_retained(&mut self, timeline: &Timeline, tracker: &mut Tracker, block: BlockId) {
+    /// Moves what the tracker knows of a block that has ended to `dropped`.
+    pub(super) fn stop_tracking(
+        &mut self,
+        timeline: &Timeline,
+        tracker: &mut Tracker,
+        block: BlockId,
+    ) {
+        if self.dropped.len() <= block.0 as usize {
+            self.dropped.resize_with(block.0 as usize + 1, Dropped::default);
+        }
+        let Dropped { last_uses, collective } = &mut self.dropped[block.0 as usize];
+        last_uses.clear();
+        for work in tracker.last_uses(timeline, Slice::whole(block)) {
+            match last_uses.iter_mut().find(|known| known.stream == work.stream) {
+                Some(known) => *known = known.or_later(work),
+                None => last_uses.push(work),
+            }
+        }
+        *collective = tracker.forget(block);
+    }
+
+    pub(super) fn end_unless_retained(
+        &mut self,
+        timeline: &Timeline,
+        tracker: &mut Tracker,
+        block: BlockId,
+    ) {
         if tracker.is_retained(block) {
             return;
         }
-        let (id, pool_id, bytes) = (block.0, self.pool_of(block.0), self.blocks[block.0].bytes);
-        if self.dropped.len() <= id as usize {
-            self.dropped.resize_with(id as usize + 1, Dropped::default);
+        if self.blocks[block.0].is_handle() {
+            return self.end_region(timeline, tracker, block);
         }
+        let (id, pool_id, bytes) = (block.0, self.pool_of(block.0), self.blocks[block.0].bytes);
+        self.stop_tracking(timeline, tracker, block);
         let dropped = &mut self.dropped[id as usize];
-        dropped.last_uses.clear();
-        dropped.last_uses.extend(tracker.last_uses(timeline, block));
-        dropped.collective = tracker.forget(block);
 
         let pool = &mut self.pools[pool_id];
         if pool_id != PoolId::DEFAULT {
@@ -216,9 +251,7 @@ impl Heap {
         // has finished stays with its stream too, so that placement does not follow the device's pace.
         let stream = self.blocks.list(list).stream.filter(|_| !is_seen);
         let epoch = stream.map(|stream| timeline.now(stream).epoch);
-        if !self.owners.backtraces.is_empty() {
-            self.owners.backtraces.remove(&id);
-        }
+        self.owners.forget_details(id);
         if !self.blocks[id].is_stitched() {
             self.blocks.insert(id, list.sized(self.blocks[id].list.is_small()), epoch);
             return;

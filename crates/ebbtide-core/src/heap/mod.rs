@@ -5,19 +5,21 @@
 //! and the tracker, and keeps neither.
 
 mod dropping;
+mod growable;
 mod paging;
+mod pinned;
 mod pooling;
 mod release;
 mod shortage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub use paging::Mapping;
 pub(crate) use paging::Part;
 pub use shortage::PressureCause;
 
-use crate::blocks::{Blocks, ListId, NodeId, ReadyPart, State};
+use crate::blocks::{Blocks, ListId, Node, NodeId, ReadyPart, State};
 use crate::clock::StreamId;
 use crate::pages::{Pages, ViewId};
 use crate::pending::Dropped;
@@ -54,6 +56,11 @@ pub struct Heap {
     pub(crate) dropped: Vec<Dropped>,
     /// The view that each live stitched block lies in.
     views_of: BTreeMap<NodeId, ViewId>,
+    /// By their buffers' handles.
+    regions: BTreeMap<NodeId, growable::Region>,
+    /// The pools of those that may have pages to give back.
+    releasing: BTreeSet<PoolId>,
+    pinned: pinned::Slabs,
     pub(crate) stats: Stats,
     pub(crate) history: Option<History>,
 }
@@ -70,6 +77,9 @@ impl Heap {
             owners: Owners::default(),
             dropped: Vec::new(),
             views_of: BTreeMap::new(),
+            regions: BTreeMap::new(),
+            releasing: BTreeSet::new(),
+            pinned: pinned::Slabs::default(),
             stats: Stats::default(),
             history: None,
         };
@@ -158,6 +168,21 @@ impl Heap {
         if self.history.is_some() {
             self.log_alloc(timeline, id);
         }
+    }
+
+    /// Makes a block that the tracker can follow, for memory that is counted elsewhere.
+    fn add_handle(&mut self, address: u64, request: &Request) -> BlockId {
+        let (bytes, list, state) = (request.bytes, request.list, State::Live);
+        let node = Node { address, bytes, list, state, marked: true, ..Node::UNUSED };
+        let id = self.blocks.space.insert(node);
+        self.owners.add(id, request);
+        self.owners.count_out(id, bytes);
+        BlockId(id)
+    }
+
+    fn remove_handle(&mut self, id: NodeId) {
+        self.owners.forget_details(id);
+        self.blocks.space.recycle(id);
     }
 
     /// Counts a block of an awake pool as no longer live.

@@ -7,7 +7,7 @@ use crate::pages::PageOp;
 use crate::pools::{Phase, PoolId, PoolSpec, Refusal};
 use crate::report::PoolStats;
 use crate::timeline::Timeline;
-use crate::tracker::{BlockId, Tracker};
+use crate::tracker::{BlockId, Slice, Tracker};
 
 impl Heap {
     /// Adds an empty pool.
@@ -16,7 +16,8 @@ impl Heap {
         for _ in 0..2 {
             self.next_draining(timeline).inspect(|&pool| self.pools.drain_later(pool));
         }
-        let small_below = if spec.fixed { 0 } else { self.policy.small_below(spec.cap) };
+        let small_below =
+            if spec.fixed || spec.growable { 0 } else { self.policy.small_below(spec.cap) };
         let id = self.pools.add(spec, |id| self.blocks.add_lists(id, None));
         self.pools[id].small_below = small_below;
         id
@@ -207,7 +208,7 @@ impl Heap {
         let (mut work, mut anywhere) = (self.unfinished_in(timeline, pool), false);
         work.extend(self.pools[pool].unfinished_work.stamps());
         for &id in &self.pools[pool].members {
-            work.extend(tracker.last_uses(timeline, BlockId(id)));
+            work.extend(tracker.last_uses(timeline, Slice::whole(BlockId(id))));
             work.extend(self.home_of(id).map(|home| timeline.now(home)));
             anywhere |= tracker.is_in_foreign_graph(BlockId(id));
         }

@@ -171,7 +171,8 @@ impl Heap {
 
     /// The reserved bytes that a new block cannot count on, even once all work has finished.
     pub fn taken_bytes(&self) -> u64 {
-        let lending = self.pools.ids().filter(|&id| self.pools[id].lends());
+        let gives = |&id: &PoolId| self.pools[id].lends() || self.pools[id].spec.growable;
+        let lending = self.pools.ids().filter(gives);
         let unpromised = lending.filter(|&id| self.pools[id].guaranteed == 0);
         self.stats.reserved_bytes - unpromised.map(|id| self.unoccupied_bytes(id)).sum::<u64>()
     }

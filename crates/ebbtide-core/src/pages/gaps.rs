@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+#[derive(Default)]
 pub(crate) struct Gaps {
     /// Each gap's end, by its start.
     by_address: BTreeMap<u64, u64>,
@@ -12,7 +13,7 @@ pub(crate) struct Gaps {
 
 impl Gaps {
     pub fn new(addresses: Range<u64>) -> Self {
-        let mut gaps = Self { by_address: BTreeMap::new(), by_size: BTreeSet::new() };
+        let mut gaps = Self::default();
         gaps.insert(addresses);
         gaps
     }
@@ -28,6 +29,10 @@ impl Gaps {
 
     pub fn smallest_with(&self, bytes: u64) -> Option<Range<u64>> {
         self.by_size.range((bytes, 0)..).next().map(|&(bytes, start)| start..start + bytes)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
+        self.by_address.iter().map(|(&start, &end)| start..end)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -11,7 +11,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use gaps::Gaps;
+pub(crate) use gaps::Gaps;
 use views::Views;
 pub(crate) use views::{Piece, ViewId};
 
@@ -94,6 +94,8 @@ pub(crate) struct Pages {
     table: BTreeMap<u64, Page>,
     by_pool: BTreeSet<(PoolId, u64)>,
     pub gaps: Gaps,
+    /// By its first address: the end of each growable buffer, and the gaps that only it may fill.
+    regions: BTreeMap<u64, (u64, Gaps)>,
     pub views: Views,
     pub address_bytes: u64,
     /// The addresses that views take.
@@ -118,6 +120,7 @@ impl Pages {
             by_pool: BTreeSet::new(),
             address_bytes: addresses.end - addresses.start,
             gaps: Gaps::new(addresses),
+            regions: BTreeMap::new(),
             views: Views::default(),
             alias_bytes: 0,
             incoming_bytes: 0,
@@ -170,9 +173,30 @@ impl Pages {
         self.homes_in(pool).all(|home| self.table[&home].open_unmaps == 0)
     }
 
+    /// Keeps vacant addresses for one growable buffer.
+    pub fn add_region(&mut self, bytes: u64) -> Option<Range<u64>> {
+        let end = self.gaps.smallest_with(bytes)?.end;
+        self.gaps.take(end - bytes..end);
+        self.regions.insert(end - bytes, (end, Gaps::new(end - bytes..end)));
+        Some(end - bytes..end)
+    }
+
+    pub fn remove_region(&mut self, start: u64) {
+        let (_, gaps) = self.regions.remove(&start).unzip();
+        gaps.iter().flat_map(Gaps::iter).for_each(|gap| self.gaps.give_back(gap));
+    }
+
+    /// The gaps that an address is among while it is vacant.
+    pub fn gaps_at(&mut self, address: u64) -> &mut Gaps {
+        match self.regions.range_mut(..=address).next_back() {
+            Some((_, (end, gaps))) if address < *end => gaps,
+            _ => &mut self.gaps,
+        }
+    }
+
     /// Sets aside vacant addresses from `address` on, and room, for new pages.
     pub fn begin_growth(&mut self, mut address: u64, sizes: &[u64]) -> Vec<PageOp> {
-        self.gaps.take(address..address + sizes.iter().sum::<u64>());
+        self.gaps_at(address).take(address..address + sizes.iter().sum::<u64>());
         let ops = sizes.iter().map(|&bytes| {
             address += bytes;
             PageOp::new(address - bytes, bytes, None)
@@ -311,7 +335,7 @@ impl Pages {
             return self.refused.push(op);
         }
         for &address in op.addresses.iter().filter(|_| !op.keeps_addresses) {
-            self.gaps.give_back(address..address + op.bytes);
+            self.gaps_at(address).give_back(address..address + op.bytes);
         }
         self.open_unmaps -= 1;
         self.kept_by(&op).into_iter().for_each(|page| page.open_unmaps -= 1);
@@ -343,8 +367,9 @@ impl Pages {
             (homes + page.bytes, aliases + page.bytes * page.aliases.len() as u64)
         });
         let is_settled = self.open_maps + self.open_unmaps == 0;
+        let kept: u64 = self.regions.values().map(|(_, gaps)| gaps.bytes()).sum();
         aliases == self.alias_bytes
-            && (!is_settled || self.gaps.bytes() + homes + aliases == self.address_bytes)
+            && (!is_settled || self.gaps.bytes() + kept + homes + aliases == self.address_bytes)
     }
 
     fn set_handle(&mut self, home: u64, handle: Option<PageHandle>) {

@@ -90,7 +90,7 @@ impl Scene {
 
     fn free_after_use_on(&mut self, held: Held, user: StreamId) {
         self.heap.track(&mut self.tracker, held.block).unwrap();
-        self.tracker.keep_until_drop(held.block, user);
+        self.tracker.keep_until_drop(crate::Slice::whole(held.block), user);
         self.free(held);
     }
 

@@ -14,12 +14,13 @@ pub(crate) use history::History;
 pub use history::{Action, CollectiveId, Event, Holder, Origin};
 pub(crate) use owners::Owners;
 pub use snapshot::{Block, BlockState, Segment, Snapshot, StreamInfo};
-pub use stats::{PoolStats, Stats, Trimmed, Usage};
+pub use stats::{METRICS, Metric, PoolStats, Stats, Trimmed, Usage, metric};
 
 use crate::blocks::{NIL, NodeId, State};
 use crate::clock::StreamId;
 use crate::heap::{Heap, Request};
 use crate::timeline::Timeline;
+use crate::tracker::{BlockId, Slice};
 
 impl Heap {
     /// The counters.
@@ -85,6 +86,31 @@ impl Heap {
             stream,
             Some(origin),
         );
+    }
+
+    /// Names a live block in snapshots and errors.
+    pub fn set_label(&mut self, block: BlockId, label: String) {
+        if self.blocks[block.0].state == State::Live {
+            self.blocks[block.0].marked = true;
+            self.owners.labels.insert(block.0, label);
+        }
+    }
+
+    /// Says which bytes of which buffer these are, for a person.
+    pub fn describe(&self, Slice { block, start, end }: Slice) -> String {
+        let (Origin { tag, site, .. }, base) =
+            (self.owners.origin(block.0), self.requested(block).start);
+        let names = [tag, self.owners.labels.get(&block.0).map_or("", |label| label)];
+        let names = names.iter().filter(|name| !name.is_empty()).map(|name| format!(" ({name})"));
+        let (start, end, names) = (start - base, end - base, names.collect::<String>());
+        format!("bytes {start}..{end} of the buffer from {site}{names}")
+    }
+
+    /// The name and counters of each pool that is open or holds memory.
+    pub fn all_pool_stats(&self) -> impl Iterator<Item = (&str, PoolStats)> {
+        let pools = self.pools.ids().map(|id| &self.pools[id]);
+        let pools = pools.filter(|pool| !pool.closed || pool.reserved > 0);
+        pools.map(|pool| (&*pool.spec.name, pool.stats()))
     }
 
     /// Live device memory by tag and call site, largest first.
@@ -155,6 +181,7 @@ impl Heap {
             state,
             stream: serial(timeline, self.home_of(id)),
             origin: is_owned.then(|| self.owners.origin(id)),
+            label: self.owners.labels.get(&id).cloned().unwrap_or_default(),
             holders,
         }
     }

@@ -30,6 +30,7 @@ pub(crate) struct Owners {
     /// By node id; valid while the block is live or pending.
     owners: Vec<Owner>,
     pub backtraces: HashMap<NodeId, Arc<Backtrace>>,
+    pub labels: HashMap<NodeId, String>,
     totals: Vec<Usage>,
     places: HashMap<Site, u32>,
     /// A cache of `places`, which goes by addresses alone.
@@ -38,10 +39,11 @@ pub(crate) struct Owners {
 
 impl Default for Owners {
     fn default() -> Self {
-        let (backtraces, places) = Default::default();
+        let (backtraces, labels, places) = Default::default();
         Self {
             owners: Vec::new(),
             backtraces,
+            labels,
             totals: Vec::new(),
             places,
             recent: [None; RECENT_SITES],
@@ -96,6 +98,16 @@ impl Owners {
         self[successor] = self[id];
         let backtrace = self.backtraces.remove(&id);
         self.backtraces.extend(backtrace.map(|backtrace| (successor, backtrace)));
+        let label = self.labels.remove(&id);
+        self.labels.extend(label.map(|label| (successor, label)));
+    }
+
+    #[inline]
+    pub fn forget_details(&mut self, id: NodeId) {
+        if !(self.backtraces.is_empty() && self.labels.is_empty()) {
+            self.backtraces.remove(&id);
+            self.labels.remove(&id);
+        }
     }
 
     /// The totals that are not zero, largest first.

@@ -68,6 +68,8 @@ pub struct Block {
     pub stream: u64,
     /// Who allocated it, unless it is free.
     pub origin: Option<Origin>,
+    /// The name that its buffer was given, or an empty string.
+    pub label: String,
     /// What holds it, if it is pending.
     pub holders: Vec<Holder>,
 }

@@ -1,7 +1,10 @@
 //! Counters and reports.
 
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::panic::Location;
+
+/// A counter's kind, name and help, and how to read it.
+pub type Metric<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);
 
 macro_rules! stats {
     ($($kind:literal $name:ident $help:literal,)*) => {
@@ -13,14 +16,9 @@ macro_rules! stats {
             $(#[doc = $help] pub $name: u64,)*
         }
 
-        impl Stats {
-            /// The counters in Prometheus's text format, with names that begin `ebbtide_`.
-            pub fn prometheus(&self) -> String {
-                let mut text = String::new();
-                $(write_metric(&mut text, $kind, stringify!($name), $help, self.$name);)*
-                text
-            }
-        }
+        /// Every counter.
+        pub const METRICS: &[Metric<Stats>] =
+            &[$(($kind, stringify!($name), $help, |stats| stats.$name)),*];
     };
 }
 
@@ -34,6 +32,8 @@ stats! {
     "gauge" peak_requested_bytes "The most requested bytes since the peaks were reset.",
     "gauge" peak_reserved_bytes "The most reserved bytes since the peaks were reset.",
     "gauge" mapped_address_bytes "Address space in use, with the views of stitched blocks.",
+    "gauge" host_live_bytes "Bytes in pinned host buffers, after rounding.",
+    "gauge" host_reserved_bytes "Bytes of pinned host memory held for such buffers.",
     "gauge" events "Events in the pool.",
     "counter" allocations "Buffers handed out.",
     "counter" frees "Buffers given back.",
@@ -48,10 +48,27 @@ stats! {
     "counter" out_of_memory "Requests that failed for lack of memory.",
 }
 
-fn write_metric(text: &mut String, kind: &str, name: &str, help: &str, value: u64) {
+impl Stats {
+    /// The counters in Prometheus's text format, with names that begin `ebbtide_`. The function
+    /// `ebbtide::prometheus` adds labels and pools.
+    pub fn prometheus(&self) -> String {
+        let metrics = METRICS.iter();
+        metrics
+            .map(|&(kind, name, help, read)| metric(kind, name, help, [("", read(self))]))
+            .collect()
+    }
+}
+
+/// One metric in Prometheus's text format. Each sample's labels are written out already.
+pub fn metric(
+    kind: &str,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (impl fmt::Display, u64)>,
+) -> String {
     let name = format!("ebbtide_{name}{}", if kind == "counter" { "_total" } else { "" });
-    // Writing to a string cannot fail.
-    let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+    let samples = samples.into_iter().map(|(labels, value)| format!("{name}{labels} {value}\n"));
+    format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{}", samples.collect::<String>())
 }
 
 /// One pool's share of the [`Stats`].

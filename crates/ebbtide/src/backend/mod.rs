@@ -132,6 +132,16 @@ pub(crate) trait Transfers {
         timeout: Duration,
     ) -> Result<()>;
 
+    /// Returns the address of initialised host memory that copies need no staging for, and what
+    /// keeps it.
+    fn allocate_pinned(&self, bytes: u64) -> Result<(u64, Opaque)>;
+    /// Queues a copy into one piece of pinned memory, and does not wait.
+    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
+    /// The same, out of it.
+    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
+    /// Told that the host is about to use pinned memory.
+    fn announce_on_host(&self, _address: u64, _bytes: u64, _kind: AccessKind) {}
+
     /// Copies memory that no stream is using into pinned host memory, and waits at most
     /// `timeout` for each page, which is an address and a size.
     fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque>;

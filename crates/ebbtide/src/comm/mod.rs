@@ -111,6 +111,7 @@ impl Communicator {
             Error::Timeout { after, .. } => {
                 let (operation, sequence, cause) = ("join", 0, FailureCause::Deadline(after));
                 Error::Collective(Box::new(CollectiveError {
+                    spoilt: None,
                     rank,
                     world,
                     operation,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 #[cfg(not(test))]
 use std::thread;
 
-use ebbtide_core::{BlockId, Request, StreamId};
+use ebbtide_core::{AccessKind, BlockId, Request, Slice, Span, StreamId, Stretches};
 
 use super::allocate::await_others;
 #[cfg(test)]
@@ -33,12 +33,20 @@ pub(crate) struct Capture {
     held: Ranked<Held>,
 }
 
+/// As an [`Operand`], wherever it lies.
+#[derive(Clone, Copy, PartialEq)]
+struct Effect {
+    kind: AccessKind,
+    reads: bool,
+    replaces: bool,
+}
+
 #[derive(Default)]
 struct Held {
     /// Allocated in this capture. An id may since have gone to a block of another pool.
     made: BTreeSet<BlockId>,
     /// What the graph as a whole does with each block from outside.
-    retained: BTreeMap<BlockId, Operand>,
+    retained: BTreeMap<BlockId, Stretches<Option<Effect>>>,
     /// By the communicator's number.
     calls: BTreeMap<u64, (Arc<Member>, Vec<Call>)>,
 }
@@ -56,7 +64,8 @@ impl Capture {
     }
 
     pub(super) fn note_use(&self, operand: Operand) -> Result<()> {
-        let (engine, Operand { block, kind, .. }) = (&self.pool.open.engine, operand);
+        let Operand { slice: slice @ Slice { block, .. }, kind, reads, replaces } = operand;
+        let engine = &self.pool.open.engine;
         {
             let mut held = lock(&self.held);
             let State { heap, tracker, .. } = &mut *engine.state();
@@ -66,19 +75,21 @@ impl Capture {
             }
             let known = held.retained.entry(block).or_insert_with(|| {
                 tracker.retain(block, self.is_foreign());
-                Operand { reads: false, replaces: None, ..operand }
+                Stretches::default()
             });
-            known.kind = kind.max(known.kind);
-            if known.replaces.is_none() {
-                known.reads |= operand.reads;
-                known.replaces = operand.replaces.filter(|&n| n == heap.requested_bytes(block));
+            for effect in known.within(slice.range()) {
+                let effect = effect.get_or_insert(Effect { kind, reads, replaces });
+                effect.kind = kind.max(effect.kind);
+                effect.reads |= reads && !effect.replaces;
+                effect.replaces |= replaces;
             }
+            known.join(slice.range());
         }
         // No launch will be ordered for us, so other streams' uses must end before there is one.
         while let Some(stream) = self.foreign {
             let conflict = {
                 let State { heap, timeline, tracker, .. } = &mut *engine.state();
-                heap.conflict(timeline, tracker, block, (stream, kind))?
+                heap.conflict(timeline, tracker, slice, (stream, kind))?
             };
             let Some(stamp) = conflict else { break };
             // If that stream is being captured too, the application orders the two.
@@ -86,6 +97,16 @@ impl Capture {
             engine.wait_on_host(stamp, "another stream's use of a captured buffer")?;
         }
         Ok(())
+    }
+
+    pub(super) fn begin_accesses(&self, _stream: &StreamState, operands: &[Operand]) -> Result<()> {
+        operands.iter().try_for_each(|&operand| self.note_use(operand))
+    }
+
+    pub(super) fn end_accesses(&self, _stream: &StreamState, _operands: &[Operand], _span: Span) {}
+
+    pub(super) fn keep_until_drop(&self, _stream: &StreamState, slice: Slice) -> Result<()> {
+        self.note_use(Operand::touching(slice))
     }
 
     pub(super) fn is_foreign(&self) -> bool {
@@ -106,6 +127,15 @@ impl Drop for Capture {
             .into_keys()
             .for_each(|block| heap.unretain(timeline, tracker, block, self.is_foreign()));
     }
+}
+
+fn operands_of(
+    (&block, effects): (&BlockId, &Stretches<Option<Effect>>),
+) -> impl Iterator<Item = Operand> {
+    effects.over(Slice::whole(block).range()).filter_map(move |(addresses, effect)| {
+        let Effect { kind, reads, replaces } = (*effect)?;
+        Some(Operand { slice: Slice::new(block, addresses), kind, reads, replaces })
+    })
 }
 
 pub(super) fn captured_elsewhere() -> Error {
@@ -169,7 +199,7 @@ impl StreamState {
         let Held { made, retained, calls } = &*lock(&capture.held);
         let graph = Captured {
             raw: capturing.end()?,
-            operands: retained.values().copied().collect(),
+            operands: retained.iter().flat_map(operands_of).collect(),
             made: made.clone(),
             calls: calls.values().cloned().collect(),
             capture: capture.clone(),

@@ -3,7 +3,7 @@
 //! After an abort the streams drain and their events fire, over garbage. So a failure is kept in
 //! two places:
 //!
-//! - On each buffer that a failed call wrote, until all of it is written again.
+//! - On the bytes that a failed call wrote, until they are written again.
 //! - On the streams that followed such a call, and on those that use their results. They can be
 //!   neither awaited nor used for collectives until the application has *moved on*.
 //!
@@ -14,7 +14,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ebbtide_core::{BlockId, CollectiveId, Refusal, Stamp, StreamId, Timeline, Tracker};
+use ebbtide_core::{
+    CollectiveId, Contents, Heap, Refusal, Slice, Stamp, StreamId, Timeline, Tracker,
+};
 
 use super::Operand;
 use crate::{Error, Result};
@@ -204,13 +206,14 @@ impl Failures {
         for spread in self.spreads.iter_mut().filter(|spread| spread.owes(now.stream)) {
             spread.owed = communicator <= spread.newest_communicator;
         }
-        let writes = operands.iter().flat_map(|operand| tracker.writes(operand.block));
+        let writes = operands.iter().flat_map(|operand| tracker.writes(operand.slice));
         writes.chain([now]).try_for_each(|work| self.check_work(work))
     }
 
     /// Fails a read of what failed work wrote, and passes failures on to the stream.
     pub fn check_accesses(
         &mut self,
+        heap: &Heap,
         timeline: &mut Timeline,
         tracker: &mut Tracker,
         operands: &[Operand],
@@ -220,45 +223,69 @@ impl Failures {
             return Ok(());
         }
         for operand in operands {
-            // Now, since a write to a part would hide the stamps that show it.
-            self.mark_if_follower(tracker, operand.block);
+            // Now, since a write would hide the stamps that show it.
+            self.mark_followers(tracker, operand.slice);
             if operand.reads {
-                self.check_contents(tracker, operand.block)?;
+                self.check_contents(heap, tracker, operand.slice)?;
             }
         }
         if !self.spreads.is_empty() {
-            let writes = operands.iter().flat_map(|operand| tracker.writes(operand.block));
+            let writes = operands.iter().flat_map(|operand| tracker.writes(operand.slice));
             writes.for_each(|work| self.pass_on(timeline, work, stream));
         }
         Ok(())
     }
 
-    fn mark_if_follower(&self, tracker: &mut Tracker, block: BlockId) {
+    pub fn mark_followers(&self, tracker: &mut Tracker, slice: Slice) {
         for spread in self.spreads.iter().filter(|spread| spread.standing == Standing::MovedOn) {
             let mark = CollectiveId::new(spread.communicator, "", FOLLOWER);
-            let follows = tracker.writes(block).any(|work| spread.reach.covers(work));
-            if follows && !tracker.is_from_host(block) && !tracker.producers(block).contains(&mark)
-            {
-                tracker.producers_mut(block).push(mark);
+            for contents in tracker.contents_mut(slice) {
+                let follows = contents.writes().any(|work| spread.reach.covers(work));
+                if follows && !contents.from_host && !contents.producers.contains(&mark) {
+                    contents.producers.push(mark);
+                }
             }
         }
     }
 
-    /// Names a call that has written to a block.
-    pub fn note_result(&self, tracker: &mut Tracker, block: BlockId, of: CollectiveId) {
-        let producers = tracker.producers_mut(block);
-        // A later call stands for the earlier ones of its communicator: it fails if they do.
-        producers.retain(|&known| {
-            let at_risk = self.at_risk.contains(&known.communicator);
-            known.communicator != of.communicator && (at_risk || self.has_failed(known))
-        });
-        producers.push(of);
+    /// Whether the work follows a failure whose communicator is still held.
+    pub fn reach(&self, work: Stamp) -> bool {
+        self.spreads.iter().any(|spread| spread.reach.covers(work))
     }
 
-    /// Fails if the block holds the result of a collective that did not succeed.
-    pub fn check_contents(&mut self, tracker: &Tracker, block: BlockId) -> Result<()> {
-        let failed = tracker.producers(block).iter().find(|&&call| self.has_failed(call));
-        failed.map_or(Ok(()), |call| Err(self.report(call.communicator)))
+    /// Names a call that has written to a slice.
+    pub fn note_result(&self, tracker: &mut Tracker, slice: Slice, of: CollectiveId) {
+        for Contents { producers, .. } in tracker.contents_mut(slice) {
+            // A later call stands for the earlier ones of its communicator: it fails if they do.
+            producers.retain(|&known| {
+                let at_risk = self.at_risk.contains(&known.communicator);
+                known.communicator != of.communicator && (at_risk || self.has_failed(known))
+            });
+            producers.push(of);
+        }
+    }
+
+    /// Fails if the slice holds the result of a collective that did not succeed.
+    pub fn check_contents(&mut self, heap: &Heap, tracker: &Tracker, slice: Slice) -> Result<()> {
+        let spoilt = |(addresses, contents)| Some((addresses, self.spoiler(contents)?));
+        let Some((addresses, call)) = tracker.contents(slice).find_map(spoilt) else {
+            return Ok(());
+        };
+        let mut error = self.report(call.communicator);
+        if let Error::Collective(report) = &mut error {
+            report.spoilt = Some(heap.describe(Slice::new(slice.block, addresses)));
+        }
+        Err(error)
+    }
+
+    pub fn spoil_only_part(&self, tracker: &Tracker, slice: Slice) -> bool {
+        let has =
+            |spoilt| tracker.contents(slice).any(|part| self.spoiler(part.1).is_some() == spoilt);
+        !self.first.is_empty() && has(true) && has(false)
+    }
+
+    fn spoiler(&self, contents: &Contents) -> Option<CollectiveId> {
+        contents.producers.iter().copied().find(|&call| self.has_failed(call))
     }
 
     /// Until the application has moved on, the failure says more than the pool that it retired.
@@ -273,7 +300,7 @@ impl Failures {
         }
     }
 
-    fn has_failed(&self, call: CollectiveId) -> bool {
+    pub fn has_failed(&self, call: CollectiveId) -> bool {
         match call.sequence {
             FOLLOWER => self.spreads.iter().any(|spread| spread.communicator == call.communicator),
             sequence => self.first.get(&call.communicator).is_some_and(|first| first.0 <= sequence),

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 
-use ebbtide_core::{BlockId, PoolSpec};
+use ebbtide_core::{BlockId, PoolSpec, Slice};
 
 use super::capture::Capture;
 use super::comm::Turn;
@@ -29,7 +29,8 @@ pub(crate) struct CapturePool {
 
 impl CapturePool {
     pub fn new(engine: &Arc<Engine>) -> Arc<Self> {
-        let spec = PoolSpec { name: "graph".into(), cap: u64::MAX, fixed: true, symmetric: false };
+        let spec =
+            PoolSpec { name: "graph".into(), cap: u64::MAX, fixed: true, ..PoolSpec::default() };
         let open = OpenPool::new(engine, spec);
         Arc::new(Self {
             open,
@@ -74,8 +75,8 @@ impl Captured {
             escaped.retain(|&block| heap.is_in(block, id) && heap.track(tracker, block).is_ok());
             for &block in escaped.iter() {
                 tracker.retain(block, false);
-                let replaces = self.made.contains(&block).then(|| heap.requested_bytes(block));
-                operands.push(Operand { replaces, ..Operand::touching(block) });
+                let replaces = self.made.contains(&block);
+                operands.push(Operand { replaces, ..Operand::touching(Slice::whole(block)) });
             }
         }
         let outcome = self.submit(stream, &operands);

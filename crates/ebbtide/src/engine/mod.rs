@@ -8,6 +8,7 @@ mod allocate;
 mod capture;
 mod comm;
 mod failures;
+mod growable;
 mod kept;
 mod launch;
 mod mapping;
@@ -15,6 +16,7 @@ mod mapping;
 mod model_check;
 mod open;
 mod order;
+mod pinned;
 mod pools;
 mod pressure;
 mod reclaim;
@@ -26,20 +28,23 @@ mod submit;
 mod teardown;
 #[cfg(all(test, debug_assertions))]
 mod tests;
+mod wakers;
 
 use std::backtrace::Backtrace;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
-pub(crate) use access::Operand;
+pub(crate) use access::{Begun, Operand, Queued};
 use comm::Communicators;
 pub(crate) use comm::{Calls, Member, Watchdog};
-use ebbtide_core::{Heap, Origin, Rounding, Stamp, Timeline, Tracker};
+use ebbtide_core::{BlockId, Heap, Origin, Rounding, Stamp, Timeline, Tracker};
 use failures::Failures;
 use kept::KeptStreams;
 pub(crate) use launch::{CapturePool, Captured};
+pub(crate) use pinned::PinnedBlock;
 pub(crate) use pools::NamedPool;
 use pressure::Hooks;
 pub(crate) use pressure::{EvictionHook, Scope};
@@ -47,10 +52,11 @@ use state_lock::{StateGuard, StateLock};
 pub(crate) use storage::Storage;
 use streams::StreamSlot;
 pub(crate) use streams::StreamState;
+pub(crate) use wakers::Awaited;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Opaque};
 use crate::locks::{Ranked, Unlocked};
-use crate::{Error, Result, Settings, Snapshot, Stats};
+use crate::{Error, PoolStats, Result, Settings, Snapshot, Stats};
 
 pub(crate) struct Engine {
     state: StateLock<State>,
@@ -62,6 +68,7 @@ pub(crate) struct Engine {
     any_failure: AtomicBool,
     backtraces: AtomicBool,
     hooks: Ranked<Hooks>,
+    wakers: Ranked<wakers::Wakers>,
     pub addresses: Range<u64>,
     pub backend_reason: String,
     /// Dropping it stops the idle-release thread.
@@ -78,6 +85,10 @@ struct State {
     streams: Vec<StreamSlot>,
     failures: Failures,
     kept_streams: KeptStreams,
+    /// For a block that has been cut into parts: its owners, beyond one.
+    further_owners: BTreeMap<BlockId, usize>,
+    /// Pinned host memory, by its address.
+    slabs: BTreeMap<u64, Opaque>,
     /// The work of the streams that have ended and still lack their last fence.
     unfenced: Vec<Stamp>,
 }
@@ -92,6 +103,8 @@ impl State {
             streams: Vec::new(),
             failures: Failures::default(),
             kept_streams: KeptStreams::default(),
+            further_owners: BTreeMap::new(),
+            slabs: BTreeMap::new(),
             unfenced: Vec::new(),
         }
     }
@@ -134,6 +147,14 @@ impl Engine {
         self.with_heap(|heap, timeline| {
             heap.free_pending(timeline);
             heap.stats(timeline)
+        })
+    }
+
+    pub fn stats_by_pool(&self) -> (Stats, Vec<(String, PoolStats)>) {
+        self.with_heap(|heap, timeline| {
+            heap.free_pending(timeline);
+            let pools = heap.all_pool_stats().map(|(name, stats)| (name.to_owned(), stats));
+            (heap.stats(timeline), pools.collect())
         })
     }
 

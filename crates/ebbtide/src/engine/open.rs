@@ -43,6 +43,7 @@ impl Engine {
             any_failure: false.into(),
             backtraces: false.into(),
             hooks: Ranked::new(Rank::Leaf, Default::default()),
+            wakers: Ranked::new(Rank::Leaf, Default::default()),
             _idle_release: stop,
             backend: Unlocked::new(backend),
             settings,

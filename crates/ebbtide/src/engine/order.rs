@@ -183,7 +183,7 @@ impl Engine {
         };
         work.iter().try_for_each(|&stamp| self.wait_on_host(stamp, "a stream's work"))?;
         self.with_heap(Heap::level);
-        self.release_closed_pools(usize::MAX)?;
+        self.release_unwanted(usize::MAX)?;
         work.iter().try_for_each(|&stamp| self.check_failures(stamp))
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 
-use ebbtide_core::{PoolId, PoolSpec, Request};
+use ebbtide_core::{PoolId, PoolSpec, Request, Slice};
 
 use super::{Engine, Operand, State, Storage, StreamState};
 use crate::backend::Opaque;
@@ -123,7 +123,7 @@ impl NamedPool {
         let (block, address) = stream.own(engine.allocate_slowly(&request, waiter)?);
         let storage = Storage::new(stream, block);
         if let Some(capture) = capture {
-            capture.note_use(Operand::touching(storage.block))?;
+            capture.note_use(Operand::touching(Slice::whole(storage.block)))?;
         }
         Ok((storage, address))
     }

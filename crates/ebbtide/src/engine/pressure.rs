@@ -207,6 +207,7 @@ impl Engine {
                 .saturating_sub(device_free_bytes + stats.reserved_bytes),
             largest,
             kept,
+            on_host: false,
         };
         let snapshot = hook.is_some().then(|| heap.snapshot(timeline, device.ordinal));
         drop(state);

@@ -27,6 +27,7 @@ impl Engine {
         self.state().heap.want(0);
         let released = self.release_idle(u64::MAX)?;
         self.unmap_idle_views(true, Duration::ZERO)?;
+        self.release_idle_slabs(GRACE)?;
         self.await_page_changes();
 
         let (mut kept, idle) = self.with_heap(Heap::explain_kept);
@@ -82,7 +83,7 @@ impl Engine {
         {
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.release_closed_pools(usize::MAX)
+        self.release_unwanted(usize::MAX)
     }
 
     pub(super) fn retry_refused(&self) -> Result<u64> {
@@ -90,12 +91,14 @@ impl Engine {
         self.unmap(ops)
     }
 
-    /// The upkeep that follows a growth. It can wait, so a failure here does not fail the request.
+    /// The upkeep that follows a growth or a release. It can wait, so a failure here does not fail the request.
     pub(super) fn tidy(&self) {
-        let work =
-            self.with_heap(|heap, timeline| heap.closed_pools_work(timeline, POOLS_PER_TIDY));
+        let work = self.with_heap(|heap, timeline| {
+            [heap.closed_pools_work(timeline, POOLS_PER_TIDY), heap.released_pages_work(timeline)]
+                .concat()
+        });
         let outcome = self.poll(&work, Duration::ZERO).and_then(|()| {
-            self.release_closed_pools(POOLS_PER_TIDY)?;
+            self.release_unwanted(POOLS_PER_TIDY)?;
             self.unmap_idle_views(false, Duration::ZERO)
         });
         if let Err(error) = outcome {
@@ -115,8 +118,13 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn release_closed_pools(&self, most: usize) -> Result<u64> {
-        self.unmap(self.with_heap(|heap, timeline| heap.drain_closed_pools(timeline, most)))
+    /// Gives back the idle pages of the next `most` closed pools, and growable buffers' released ones.
+    pub(super) fn release_unwanted(&self, most: usize) -> Result<u64> {
+        self.unmap(self.with_heap(|heap, timeline| {
+            let mut ops = heap.drain_closed_pools(timeline, most);
+            ops.append(&mut heap.take_released_pages(timeline));
+            ops
+        }))
     }
 
     pub(super) fn start_idle_release(

@@ -15,8 +15,8 @@ use super::{State, StreamState};
 pub(crate) struct Storage {
     stream: ManuallyDrop<Arc<StreamState>>,
     pub block: BlockId,
-    /// Whether the block has an entry in `State::kept_streams`.
-    lent: AtomicBool,
+    /// Whether the block may have an entry in `State::kept_streams` or `State::further_owners`.
+    entangled: AtomicBool,
 }
 
 /// A block that is counted among its stream's buffers, and must become a [`Storage`].
@@ -43,13 +43,23 @@ impl Storage {
             // only the last copy is ever dropped.
             stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
             block,
-            lent: false.into(),
+            entangled: false.into(),
         }
     }
 
     #[inline]
     pub fn stream(&self) -> &Arc<StreamState> {
         &self.stream
+    }
+
+    /// Another owner of the block, which is freed with the last of them.
+    pub fn share(&self) -> Self {
+        self.entangled.store(true, Relaxed);
+        let state = &mut *self.stream.engine.state();
+        *state.further_owners.entry(self.block).or_default() += 1;
+        let other = Self::new(&self.stream, Self::count(state, &self.stream, self.block));
+        other.entangled.store(true, Relaxed);
+        other
     }
 
     /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
@@ -66,19 +76,32 @@ impl Storage {
         if user.id == self.stream.id {
             return;
         }
-        self.lent.store(true, Relaxed);
+        self.entangled.store(true, Relaxed);
         self.stream.engine.state().kept_streams.keep(user, self.block);
+    }
+}
+
+impl State {
+    /// Counts one of a block's owners out, unless it is the last.
+    #[cold]
+    fn is_last_owner(&mut self, block: BlockId) -> bool {
+        let Some(further) = self.further_owners.remove(&block) else { return true };
+        self.further_owners.extend((further > 1).then_some((block, further - 1)));
+        false
     }
 }
 
 impl Drop for Storage {
     #[inline]
     fn drop(&mut self) {
-        let lent = *self.lent.get_mut();
+        let entangled = *self.entangled.get_mut();
         let mut state = self.stream.engine.state();
-        let State { heap, timeline, tracker, .. } = &mut *state;
-        heap.free(timeline, tracker, self.block, self.stream.id);
-        let kept = lent
+        let is_owner = !entangled || state.is_last_owner(self.block);
+        if is_owner {
+            let State { heap, timeline, tracker, .. } = &mut *state;
+            heap.free(timeline, tracker, self.block, self.stream.id);
+        }
+        let kept = (entangled && is_owner)
             .then(|| (state.kept_streams.remove(self.block), self.stream.is_for_untracked_use()));
         let buffers = &mut state.streams[self.stream.id.index()].buffers;
         *buffers -= 1;

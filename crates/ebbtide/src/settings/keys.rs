@@ -47,7 +47,7 @@ macro_rules! key {
 const SIZE: &str = "a size of at most 1PiB, such as 512M or 1.5GiB";
 const DURATION: &str = "a time from 1ms to 365d, such as 500ms, 30s or 2m";
 
-pub(super) const KEYS: [Key; 13] = [
+pub(super) const KEYS: [Key; 14] = [
     key!(
         limit,
         "the most device memory that the runtime takes",
@@ -142,6 +142,13 @@ pub(super) const KEYS: [Key; 13] = [
         },
         show: |settings| settings.snapshots.clone().unwrap_or_else(|| "off".to_owned()),
     },
+    key!(
+        host_limit,
+        "the most pinned host memory that host buffers take; `auto` is half of the machine's",
+        or("auto", values::size),
+        show_or("auto", show_size),
+        "`auto`, or a size such as 512M or 70GiB"
+    ),
 ];
 
 /// Names that other libraries use for the same things.

@@ -48,6 +48,7 @@ pub struct Settings {
     pub(crate) check_collectives: bool,
     pub(crate) headroom: u64,
     snapshots: Option<String>,
+    pub(crate) host_limit: Option<u64>,
     sources: [SettingSource; KEYS.len()],
     warnings: [Option<String>; KEYS.len()],
 }
@@ -94,6 +95,7 @@ impl Default for Settings {
             check_collectives: false,
             headroom: 2 * GIB,
             snapshots: None,
+            host_limit: None,
             sources: [SettingSource::Default; _],
             warnings: [const { None }; _],
         }

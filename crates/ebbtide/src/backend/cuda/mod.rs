@@ -245,6 +245,23 @@ impl Transfers for CudaBackend {
         self.staging.download(stream, from, to, timeout)
     }
 
+    fn allocate_pinned(&self, bytes: u64) -> Result<(u64, Opaque)> {
+        let mut memory = pinned::Pinned::new(&self.context);
+        Ok((memory.allocate(bytes as usize)? as u64, Box::new(memory)))
+    }
+
+    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the runtime passes a mapped range and a pinned one, and keeps both for the copy.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(to as _, from, bytes as usize, stream.cuda())) }
+    }
+
+    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: as above.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from as _, bytes as usize, stream.cuda())) }
+    }
+
     fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque> {
         let _entered = self.context.enter_relaxed()?;
         transfer::offload(&self.context, self.streams.own()?, pages, timeout)

@@ -11,7 +11,7 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::backend::PageHandle;
+use crate::backend::{Opaque, PageHandle};
 use crate::{Error, Result};
 
 pub(super) const GRANULARITY: u64 = 2 << 20;
@@ -49,7 +49,24 @@ fn refused(problem: &str, address: u64, bytes: u64) -> Error {
     Error::InvalidArgument(format!("{bytes} bytes at {address:#x}: {problem}"))
 }
 
-pub(super) fn physical_bytes() -> u64 {
+/// Zeroed memory of the process's own, and what keeps it.
+pub(crate) fn anonymous(bytes: u64) -> Result<(u64, Opaque)> {
+    struct Mapped(u64, u64);
+    impl Drop for Mapped {
+        fn drop(&mut self) {
+            // SAFETY: the range was mapped below, and its owner has finished with it.
+            let _ = unsafe { give_back(self.0, self.1) };
+        }
+    }
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: without MAP_FIXED, the kernel picks addresses that nothing uses.
+    let start =
+        unsafe { mm::mmap_anonymous(std::ptr::null_mut(), bytes as usize, access, UNBACKED) };
+    let start = start.map_err(during("mmap"))? as u64;
+    Ok((start, Box::new(Mapped(start, bytes))))
+}
+
+pub(crate) fn physical_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit) / GRANULARITY * GRANULARITY
 }

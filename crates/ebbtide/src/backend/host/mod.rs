@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 pub(crate) use link::link_over;
+pub(crate) use memory::{anonymous, physical_bytes};
 pub use transport::Transport;
 
 use self::memory::{GRANULARITY, MemoryFile, Span};
@@ -79,7 +80,7 @@ fn repeat(pattern: &[u8], into: &mut [u8]) {
 
 impl HostBackend {
     pub fn open() -> Result<Self> {
-        let total_bytes = memory::physical_bytes();
+        let total_bytes = physical_bytes();
         Ok(Self {
             device: Device {
                 backend: BackendKind::Host,
@@ -257,6 +258,18 @@ impl Transfers for HostBackend {
         // later one can have been queued.
         to.copy_from_slice(unsafe { Span::new(from, to.len() as u64).get() });
         Ok(())
+    }
+
+    fn allocate_pinned(&self, bytes: u64) -> Result<(u64, Opaque)> {
+        anonymous(bytes)
+    }
+
+    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        self.copy(stream, from, to, bytes)
+    }
+
+    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        self.copy(stream, from, to, bytes)
     }
 
     fn offload(&self, pages: &[(u64, u64)], _timeout: Duration) -> Result<Opaque> {

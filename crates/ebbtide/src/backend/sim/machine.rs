@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::memory::Memory;
-use super::shadow::Use;
+use super::memory::{Memory, race};
+use super::shadow::{Shadow, Use};
 use super::timeline::{Clock, Obstacle, Tick, Timeline};
 use super::{CallKind, Calls, Schedule, Violation, ViolationKind};
 use crate::backend::handles::Handles;
@@ -23,6 +23,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub(super) enum Work {
     Access(&'static str, Range<u64>, AccessKind),
+    Pinned(&'static str, Range<u64>, AccessKind),
     Collective { link: u64 },
 }
 
@@ -51,6 +52,8 @@ pub(super) enum Peers {
 
 pub(super) struct State {
     pub memory: Memory,
+    /// The uses of pinned host memory.
+    pub pinned: Shadow,
     pub timeline: Timeline,
     pub streams: Handles<SimStream>,
     pub events: Handles<Clock>,
@@ -87,6 +90,7 @@ impl Machine {
     pub fn new(capacity: u64, granularity: u64, schedule: Schedule) -> Self {
         let state = Monitor::new(State {
             memory: Memory::new(capacity, granularity),
+            pinned: Shadow::default(),
             timeline: Timeline::new(schedule),
             streams: Handles::new(),
             events: Handles::new(),
@@ -210,6 +214,10 @@ impl State {
                 self.memory.note(range, Use { tick, kind, what }, seen);
                 self.report(checked);
             }
+            Work::Pinned(what, range, kind) => {
+                self.check_pinned(what, range.clone(), kind, Some(lane));
+                self.pinned.note(range, Use { tick, kind, what }, self.timeline.seen());
+            }
             Work::Collective { link } => match self.links.get_mut(&link) {
                 Some(Peers::Answering | Peers::Aborted) => {}
                 Some(peers) => {
@@ -230,6 +238,21 @@ impl State {
         let seen = self.timeline.seen();
         let checked = self.memory.check(what, range, kind, |old| seen.includes(old.tick));
         self.report(checked);
+    }
+
+    /// With no lane, the access is the host's own.
+    pub fn check_pinned(
+        &mut self,
+        what: &str,
+        range: Range<u64>,
+        kind: AccessKind,
+        lane: Option<usize>,
+    ) {
+        let clocks = [Some(self.timeline.seen()), lane.map(|lane| self.timeline.clock(lane))];
+        let ordered = |old: &Use| clocks.iter().flatten().any(|clock| clock.includes(old.tick));
+        let racing = |old: &Use| !range.is_empty() && old.conflicts_with(kind) && !ordered(old);
+        let earlier = self.pinned.find(range.clone(), racing);
+        self.report(earlier.map_or(Ok(()), |earlier| Err(race(what, &range, kind, earlier))));
     }
 
     pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Violation> {

@@ -67,6 +67,11 @@ fn describe(earlier: Use) -> String {
     format!("{what} ({kind:?}, step {} of stream {})", tick.number, tick.lane)
 }
 
+pub(super) fn race(what: &str, range: &Range<u64>, kind: AccessKind, earlier: Use) -> Violation {
+    let problem = format!("({kind:?}) is not ordered after {}", describe(earlier));
+    violation(ViolationKind::Race, what, range, &problem)
+}
+
 impl Memory {
     pub fn new(capacity: u64, granularity: u64) -> Self {
         Self { capacity, granularity, next_virtual: granularity.max(1 << 40), ..Self::default() }
@@ -278,8 +283,7 @@ impl Memory {
             let physical = self.translate(what, &mut rest)?;
             let racing = |earlier: &Use| earlier.conflicts_with(kind) && !ordered(earlier);
             if let Some(earlier) = self.by_physical.find(physical, racing) {
-                let problem = format!("({kind:?}) is not ordered after {}", describe(earlier));
-                return Err(violation(ViolationKind::Race, what, &range, &problem));
+                return Err(race(what, &range, kind, earlier));
             }
         }
         Ok(())

@@ -13,6 +13,7 @@ mod shadow;
 mod tests;
 mod timeline;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -42,6 +43,21 @@ impl Drop for Gate {
     fn drop(&mut self) {
         let state = &self.machine.state;
         state.update(|state| state.timeline.clear(self.obstacle));
+    }
+}
+
+/// Pinned memory has real bytes, for the host to use. No copy changes them.
+struct Slab {
+    machine: Arc<Machine>,
+    range: Range<u64>,
+    _memory: Opaque,
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        let mut state = self.machine.state.lock();
+        state.check_pinned("a free", self.range.clone(), Write, None);
+        state.pinned.forget(self.range.clone());
     }
 }
 
@@ -251,6 +267,42 @@ impl Transfers for SimBackend {
         }
         to.fill(0);
         Ok(())
+    }
+
+    fn allocate_pinned(&self, bytes: u64) -> Result<(u64, Opaque)> {
+        self.machine.count(CallKind::AllocatePinned)?;
+        let (address, memory) = super::host::anonymous(bytes)?;
+        Ok((
+            address,
+            Box::new(Slab {
+                machine: self.machine.clone(),
+                range: span(address, bytes),
+                _memory: memory,
+            }),
+        ))
+    }
+
+    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        self.machine.call(CallKind::Download, |state| {
+            state.queue(stream, Work::Access("a download", span(from, bytes), Read))?;
+            state.queue(stream, Work::Pinned("a download", span(to, bytes), Write))
+        })
+    }
+
+    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+        self.machine.call(CallKind::Upload, |state| {
+            state.queue(stream, Work::Pinned("an upload", span(from, bytes), Read))?;
+            state.queue(stream, Work::Access("an upload", span(to, bytes), Write))
+        })
+    }
+
+    fn announce_on_host(&self, address: u64, bytes: u64, kind: AccessKind) {
+        self.machine.state.lock().check_pinned(
+            "the host's access",
+            span(address, bytes),
+            kind,
+            None,
+        );
     }
 
     fn offload(&self, pages: &[(u64, u64)], _timeout: Duration) -> Result<Opaque> {

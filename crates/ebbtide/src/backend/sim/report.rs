@@ -94,6 +94,7 @@ call_kinds! {
     Register "registering memory",
     Abort "aborting a communicator",
     Close "closing a communicator",
+    AllocatePinned "allocating pinned host memory",
 }
 
 /// How many calls of each kind the runtime has made. The application's kernels are not counted.

@@ -246,7 +246,14 @@ impl Watchdog {
         let next = CollectiveId::new(self.number, "the next call", watch.last_sequence + 1);
         let CollectiveId { operation, sequence, .. } = watch.oldest().map_or(next, |call| call.0);
         let (rank, world) = (self.rank, self.world);
-        let report = CollectiveError { rank, world, operation, sequence, cause: cause.clone() };
+        let report = CollectiveError {
+            rank,
+            world,
+            operation,
+            sequence,
+            cause: cause.clone(),
+            spoilt: None,
+        };
         let error = Error::Collective(Box::new(report));
 
         let reach = Reach::of(&state.timeline, &work);

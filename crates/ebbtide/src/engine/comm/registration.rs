@@ -132,7 +132,7 @@ impl Watchdog {
         };
         // If the communicator is ending, that ends them.
         if self.blocking_call("deregister", end).is_ok()
-            && let Err(error) = self.engine.release_closed_pools(usize::MAX)
+            && let Err(error) = self.engine.release_unwanted(usize::MAX)
         {
             tracing::warn!(%error, "could not give a dropped pool's pages back");
         }

@@ -1,0 +1,85 @@
+//! A value for every address, kept as runs. One that is never cut allocates nothing.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// Runs of addresses that cover all of `0..u64::MAX`.
+#[derive(Clone, Debug, Default)]
+pub struct Stretches<T> {
+    first: T,
+    /// By where each begins.
+    rest: BTreeMap<u64, T>,
+}
+
+impl<T: Clone + PartialEq> Stretches<T> {
+    /// The number of places where one run ends and another begins.
+    pub(crate) fn cuts(&self) -> usize {
+        self.rest.len()
+    }
+
+    /// The runs that overlap a range, each with its part of the range.
+    pub fn over(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
+        let inner = range.start.saturating_add(1).min(range.end)..range.end;
+        let mut later = self.rest.range(inner).map(|(&start, value)| (start, value));
+        let mut next = (!range.is_empty()).then(|| (range.start, self.at(range.start)));
+        std::iter::from_fn(move || {
+            let (start, value) = next?;
+            next = later.next();
+            Some((start..next.map_or(range.end, |next| next.0), value))
+        })
+    }
+
+    /// The values of exactly this range, to change.
+    #[inline]
+    pub fn within(&mut self, range: Range<u64>) -> impl Iterator<Item = &mut T> {
+        if !range.is_empty() {
+            self.cut(range.start);
+            self.cut(range.end);
+        }
+        let first = (range.start == 0 && range.end > 0).then_some(&mut self.first);
+        first.into_iter().chain(self.rest.range_mut(range).map(|(_, value)| value))
+    }
+
+    /// Joins equal runs that meet in the range or at its ends.
+    pub fn join(&mut self, range: Range<u64>) {
+        let (mut below, mut needless) = (self.at(range.start.saturating_sub(1)), Vec::new());
+        for (&start, value) in self.rest.range(range.start..=range.end) {
+            needless.extend((std::mem::replace(&mut below, value) == value).then_some(start));
+        }
+        needless.iter().for_each(|start| _ = self.rest.remove(start));
+    }
+
+    /// Makes it one run again, and returns that.
+    pub(crate) fn collapse(&mut self) -> &mut T {
+        self.rest.clear();
+        &mut self.first
+    }
+
+    fn at(&self, address: u64) -> &T {
+        self.rest.range(..=address).next_back().map_or(&self.first, |(_, value)| value)
+    }
+
+    #[inline]
+    fn cut(&mut self, at: u64) {
+        if at > 0 && at < u64::MAX && !self.rest.contains_key(&at) {
+            self.rest.insert(at, self.at(at).clone());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_are_cut_where_they_change_and_joined_where_they_agree() {
+        let mut runs = Stretches::<u8>::default();
+        runs.within(10..20).for_each(|value| *value += 1);
+        runs.within(15..30).for_each(|value| *value += 1);
+        assert!(runs.over(5..17).eq([(5..10, &0), (10..15, &1), (15..17, &2)]));
+        assert_eq!(runs.over(15..15).count() + runs.within(12..12).count(), 0);
+        runs.within(15..20).for_each(|value| *value = 1);
+        runs.join(15..20);
+        assert!(runs.over(0..40).eq([(0..10, &0), (10..30, &1), (30..40, &0)]));
+    }
+}

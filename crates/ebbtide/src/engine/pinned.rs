@@ -1,0 +1,104 @@
+//! Pinned host memory: getting slabs from the driver, and letting the host at a buffer's bytes.
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide_core::{AccessKind, BlockId, PoolId, Request, Rounding, Slice};
+
+use super::reclaim::GRACE;
+use super::{Engine, State};
+use crate::{Element, Error, OutOfMemory, Result};
+
+/// The ownership of a pinned block.
+pub(crate) struct PinnedBlock {
+    pub engine: Arc<Engine>,
+    pub block: BlockId,
+    pub address: u64,
+}
+
+impl Drop for PinnedBlock {
+    fn drop(&mut self) {
+        let State { heap, timeline, tracker, .. } = &mut *self.engine.state();
+        heap.free_pinned(timeline, tracker, self.block);
+    }
+}
+
+impl Engine {
+    #[track_caller]
+    pub fn allocate_pinned<T: Element>(self: &Arc<Self>, len: usize) -> Result<PinnedBlock> {
+        let (requested, origin) = (self.sizes::<T>(len)?.0, self.origin(Location::caller()));
+        let bytes = Rounding { multiple: 1, divisions: None }.apply(requested).unwrap_or(u64::MAX);
+        let (mut has_polled, mut waited) = (false, Duration::ZERO);
+        loop {
+            let mut state = self.state();
+            let State { heap, timeline, .. } = &mut *state;
+            let list = heap.list(PoolId::DEFAULT, None);
+            let request = Request { list, bytes, requested, origin: origin.clone() };
+            if let Some((block, address)) = heap.allocate_pinned(timeline, &request) {
+                return Ok(PinnedBlock { engine: self.clone(), block, address });
+            }
+            let (copies, live) = (heap.pinned_work(timeline), heap.stats(timeline).host_live_bytes);
+            drop(state);
+            if !std::mem::replace(&mut has_polled, true) && !copies.is_empty() {
+                self.poll(&copies, Duration::ZERO)?;
+                continue;
+            }
+            let limit = self.host_limit();
+            if self.add_slab(bytes, limit)? {
+                continue;
+            }
+            let step = waited.max(GRACE).min(self.settings.deadline.saturating_sub(waited));
+            waited += step;
+            let could_fit = bytes <= limit.saturating_sub(live);
+            let may_wait = !copies.is_empty() && !step.is_zero();
+            if !(could_fit && (self.release_idle_slabs(step)? || may_wait)) {
+                let report = OutOfMemory::on_host(requested, limit, self.stats());
+                return Err(Error::OutOfMemory(Box::new(report)));
+            }
+        }
+    }
+
+    fn host_limit(&self) -> u64 {
+        self.settings.host_limit.unwrap_or_else(|| crate::backend::host::physical_bytes() / 2)
+    }
+
+    /// Says whether there was room for it.
+    fn add_slab(&self, bytes: u64, limit: u64) -> Result<bool> {
+        let Some(bytes) = self.state().heap.begin_slab(bytes, limit) else { return Ok(false) };
+        let slab = self.backend.allocate_pinned(bytes);
+        let mut state = self.state();
+        state.heap.end_slab(slab.as_ref().ok().map(|slab| slab.0), bytes);
+        slab.map(|slab| state.slabs.extend([slab])).map(|()| true)
+    }
+
+    /// Gives copies `timeout` to finish, and says whether any slab was then idle.
+    pub(super) fn release_idle_slabs(&self, timeout: Duration) -> Result<bool> {
+        self.poll(&self.with_heap(|heap, timeline| heap.pinned_work(timeline)), timeout)?;
+        let idle: Vec<_> = {
+            let State { heap, timeline, slabs, .. } = &mut *self.state();
+            heap.take_idle_slabs(timeline).iter().map(|address| slabs.remove(address)).collect()
+        };
+        Ok(!idle.is_empty())
+    }
+
+    /// Waits for the copies that conflict with the host's own access to a pinned slice, and fails
+    /// if what they brought may come from a collective that did not succeed.
+    pub fn await_copies(&self, slice: Slice, kind: AccessKind) -> Result<()> {
+        let (writes, uses): (Vec<_>, Vec<_>) = {
+            let State { heap, timeline, tracker, .. } = &mut *self.state();
+            heap.track(tracker, slice.block)?;
+            let uses = tracker.last_uses(timeline, slice).filter(|_| kind == AccessKind::Write);
+            (tracker.writes(slice).collect(), uses.collect())
+        };
+        let what = "a copy to or from a host buffer";
+        writes.iter().chain(&uses).try_for_each(|&work| self.wait_on_host(work, what))?;
+        if self.has_failures() {
+            let State { tracker, failures, .. } = &mut *self.state();
+            failures.mark_followers(tracker, slice);
+            writes.iter().try_for_each(|&work| failures.check_work(work))?;
+        }
+        self.backend.announce_on_host(slice.start, slice.end - slice.start, kind);
+        self.check_contents(slice)
+    }
+}

@@ -26,6 +26,7 @@ else
     echo "$0: P2P was not tested, and most faults hide without it" >&2
     status=1
 fi
+run -p ebbtide-preload -- --ignored
 run -p ebbtide-tp -p ebbtide-examples --lib --tests --examples -- --ignored
 if command -v mpicc >/dev/null; then
     run -p ebbtide-cli --features mpi -- --ignored

@@ -27,6 +27,18 @@ impl From<Error> for candle_core::Error {
     }
 }
 
+/// Not a `From`, which would make an internal type part of the interface.
+#[cfg(feature = "cuda")]
+pub(crate) fn from_allocator(error: ebbtide_interpose::Error) -> Error {
+    match error {
+        ebbtide_interpose::Error::Runtime(error) => Error::Runtime(error),
+        ebbtide_interpose::Error::Driver(error) => {
+            Error::Candle(candle_core::cuda::CudaError::from(error).into())
+        }
+        ebbtide_interpose::Error::InvalidArgument(message) => Error::InvalidArgument(message),
+    }
+}
+
 pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::InvalidArgument(message.into()))
 }

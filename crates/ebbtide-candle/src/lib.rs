@@ -31,6 +31,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod error;
+#[cfg(any(feature = "cuda", test))]
+mod tracked;
 
 pub use collectives::{Collectives, PendingTensor};
 pub use error::{Error, Result};

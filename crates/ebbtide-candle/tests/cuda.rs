@@ -162,7 +162,7 @@ fn streams_that_come_and_go_do_not_each_leave_a_stand_in() -> Result<()> {
     let context = untracked_context()?;
     let stand_ins = || {
         let streams = runtime.snapshot().streams;
-        streams.iter().filter(|stream| stream.name == "candle stand-in").count()
+        streams.iter().filter(|stream| stream.name == "stand-in").count()
     };
     let before = stand_ins();
     for _ in 0..100 {
@@ -258,5 +258,32 @@ fn an_overlapped_collective_keeps_its_input_until_it_has_run() -> Result<()> {
 
     let refused = Collectives::new(&runtime, &communicator, &Device::new_cuda(0)?).unwrap_err();
     assert!(refused.to_string().contains("new_cuda_with_stream"), "{refused}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_collectives_input_is_tracked_on_ebbtide_and_kept_on_the_drivers_pool() -> Result<()> {
+    let (_turn, device, runtime) = take_turn()?;
+    let communicator = Communicator::join(&runtime, CommId::new(&runtime)?, 0, 1)?;
+    let collectives = Collectives::new(&runtime, &communicator, &device)?;
+    assert_all(&collectives.all_gather(&filled(1., &device)?, 0)?, 1.)?;
+    for (bypassed, pending) in [(false, 4 * LEN as u64), (true, 0)] {
+        runtime.synchronize()?;
+        allocator::bypass(bypassed);
+        let input = filled(2., &device);
+        allocator::bypass(false);
+        let gate = communicator.stream().hold()?;
+        // The second half of the tensor, which is dropped at once.
+        let running = collectives.start_all_gather(&input?.narrow(0, LEN / 2, LEN / 2)?, 0)?;
+        assert_eq!(runtime.stats().pending_bytes, pending);
+        let scribble = filled(9., &device)?;
+        drop(gate);
+        let result = running.wait()?;
+        collectives.all_reduce(&result, Reduce::Sum)?;
+        assert_all(&result, 2.)?;
+        assert_all(&scribble, 9.)?;
+        assert_eq!(runtime.stats().pending_bytes, 0);
+    }
     Ok(())
 }

@@ -25,21 +25,17 @@
 //! }
 //! ```
 
-mod gpu;
-mod stand_ins;
 #[doc(hidden)]
 pub mod symbols;
-mod thread;
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::Device;
 use ebbtide::Runtime;
+use ebbtide_interpose::Gpu;
 
-use self::gpu::Gpu;
-use crate::error::{Error, Result, invalid};
+use crate::error::{Error, Result, from_allocator, invalid};
 
 static BYPASSED: AtomicBool = AtomicBool::new(false);
 
@@ -77,17 +73,23 @@ pub fn take_last_failure() -> Option<Error> {
     LAST_FAILURE.take()
 }
 
-fn adopt(device: &Device, runtime: Option<&Runtime>) -> Result<Runtime> {
+fn adopt(device: &Device, given: Option<&Runtime>) -> Result<Runtime> {
     let stream = device.as_cuda_device()?.cuda_stream();
-    let gpu = Gpu::get_or_open(stream.context().ordinal(), runtime)?;
-    gpu.keep(&stream)?;
+    let ordinal = stream.context().ordinal();
+    let gpu = Gpu::get_or_open(ordinal, |ordinal| given.cloned().map_or_else(|| open(ordinal), Ok))
+        .map_err(from_allocator)?;
+    if given.is_some_and(|given| given.address_range() != gpu.runtime().address_range()) {
+        return invalid(format!(
+            "GPU {ordinal} already has another runtime: install before its first tensor"
+        ));
+    }
+    gpu.keep(&stream, "candle").map_err(from_allocator)?;
     if !symbols::are_linked(&stream) {
         return invalid("the binary must contain `ebbtide_candle::global_allocator!();`");
     }
     Ok(gpu.runtime().clone())
 }
 
-/// No update under these locks can be left half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+fn open(ordinal: usize) -> ebbtide_interpose::Result<Runtime> {
+    Ok(Gpu::builder(ordinal).open()?)
 }

@@ -7,10 +7,10 @@ use std::sync::{Arc, LazyLock};
 
 pub use ebbtide::cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
 use ebbtide::cudarc::driver::{CudaSlice, CudaStream};
+use ebbtide_interpose::{Current, Error, Gpu, Result};
 
-use super::gpu::Gpu;
-use super::{BYPASSED, LAST_FAILURE};
-use crate::{Error, Result};
+use super::{BYPASSED, LAST_FAILURE, open};
+use crate::error::from_allocator;
 
 #[doc(hidden)]
 #[macro_export]
@@ -26,7 +26,9 @@ macro_rules! __define_driver_symbols {
                 stream: CUstream,
             ) -> CUresult {
                 // SAFETY: the contract is this function's own.
-                unsafe { allocate(address, bytes, stream) }
+                let code = unsafe { allocate(address, bytes, stream) };
+                // Not a tail call, since a snapshot finds the call site above this frame.
+                ::std::hint::black_box(code)
             }
 
             #[unsafe(no_mangle)]
@@ -74,7 +76,8 @@ pub unsafe fn allocate(address: *mut CUdeviceptr, bytes: usize, stream: CUstream
         CALLED.store(true, Ordering::Relaxed);
     } else if !address.is_null() && !BYPASSED.load(Ordering::Relaxed) {
         // SAFETY: the caller passes a live stream.
-        match guarded(|| unsafe { Gpu::allocate(bytes, stream) }) {
+        let serve = |current: Current| unsafe { current.allocate(bytes, stream, open) };
+        match guarded(|| Current::find()?.map_or(Ok(None), serve)) {
             Ok(Some(ours)) => {
                 // SAFETY: the caller passes a pointer that can be written.
                 unsafe { address.write(ours) };
@@ -118,7 +121,7 @@ fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T, CUresult> {
             _ => CUresult::CUDA_ERROR_UNKNOWN,
         };
         // Fails only while the thread is ending, when nobody is left to ask.
-        let _ = LAST_FAILURE.try_with(|last| last.replace(Some(error)));
+        let _ = LAST_FAILURE.try_with(|last| last.replace(Some(from_allocator(error))));
         code
     })
 }

@@ -13,6 +13,7 @@ mod deadlines;
 mod dropped_pools;
 mod eviction;
 mod failures;
+mod forks;
 mod graphs;
 mod growable;
 mod history;

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
+mod capture;
 mod clock;
 mod heap;
 mod pages;
@@ -23,6 +24,7 @@ mod timeline;
 mod tracker;
 
 pub use blocks::ListId;
+pub use capture::CaptureOrder;
 pub use clock::{Stamp, StreamId};
 pub use heap::{Heap, Mapping, PressureCause, Request};
 pub use pages::{PageHandle, PageOp};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ebbtide_core::Stamp;
 
-use crate::engine::Awaited;
+use crate::engine::{Awaited, Point};
 use crate::{Error, Result, Runtime};
 
 /// A point in a stream's work, which other streams and the host can wait for, and a task can
@@ -15,8 +15,7 @@ use crate::{Error, Result, Runtime};
 #[derive(Clone, Debug)]
 pub struct Fence {
     pub(crate) runtime: Runtime,
-    /// `None` for work that was captured, not run.
-    pub(crate) stamp: Option<Stamp>,
+    pub(crate) point: Option<Point>,
 }
 
 impl Fence {
@@ -35,7 +34,10 @@ impl Fence {
     }
 
     pub(crate) fn stamp(&self) -> Result<Stamp> {
-        self.stamp.ok_or_else(|| Error::Capture("the host cannot wait for captured work".into()))
+        match self.point {
+            Some(Point::Running(work)) => Ok(work),
+            _ => Err(Error::Capture("the host cannot wait for captured work".into())),
+        }
     }
 }
 

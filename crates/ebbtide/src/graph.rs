@@ -73,10 +73,12 @@ pub struct Graph {
 impl Stream {
     /// Records, and does not run, the work that `record` queues on this stream.
     ///
-    /// Its allocations come from `pool`, and its collectives run on this stream. Work on other
-    /// streams is not captured, and they cannot wait for this one meanwhile. Copies to and from
-    /// the host are errors, as is any use of this stream by another thread. If `record` fails, the
-    /// stream is as it was.
+    /// Its allocations come from `pool`. Another stream joins the capture by waiting for this one,
+    /// and stays in it to the end; work on any other is not captured. Conflicting uses are ordered,
+    /// and collectives overlap their callers' work, just as outside a graph.
+    ///
+    /// Copies to and from the host are errors, as is any use of the capture's streams by another
+    /// thread. If `record` fails, they are as they were.
     pub fn capture<R, E: From<Error>>(
         &self,
         pool: &GraphPool,

@@ -3,10 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ebbtide_core::Stamp;
-
 use crate::backend::Opaque;
-use crate::engine::{Engine, StreamState};
+use crate::engine::{Engine, Point, StreamState};
 use crate::{Buffer, Element, Fence, Result, Runtime};
 
 /// A queue of device work that runs in order. Clones are handles to the same stream.
@@ -82,27 +80,19 @@ impl Stream {
 
     /// Marks the work queued so far.
     pub fn fence(&self) -> Result<Fence> {
-        self.inner.refuse_in_capture("a fence")?;
-        let stamp = self.engine().fence_now(self.inner.id)?;
-        Ok(Fence { runtime: self.runtime().clone(), stamp: Some(stamp) })
+        Ok(Fence { runtime: self.runtime().clone(), point: Some(self.inner.mark()?) })
     }
 
     /// Makes this stream's later work follow the fence. The host does not wait.
+    ///
+    /// A fence from a [capture](Stream::capture) that is still open takes this stream into it.
     pub fn wait(&self, fence: &Fence) -> Result<()> {
-        self.wait_in(&fence.runtime, fence.stamp)
+        self.wait_in(&fence.runtime, fence.point.as_ref())
     }
 
-    pub(crate) fn wait_in(&self, runtime: &Runtime, work: Option<Stamp>) -> Result<()> {
+    pub(crate) fn wait_in(&self, runtime: &Runtime, point: Option<&Point>) -> Result<()> {
         self.engine().check_owns(&runtime.engine, "fence")?;
-        let Some(stamp) = work else { return Ok(()) };
-        match self.inner.current_capture()? {
-            // A graph cannot wait for work outside it, so that work must be over before it exists.
-            Some(_) if stamp.stream != self.inner.id => {
-                Fence { runtime: runtime.clone(), stamp: work }.synchronize()
-            }
-            Some(_) => Ok(()),
-            None => self.inner.depend_on(stamp),
-        }
+        point.map_or(Ok(()), |point| self.inner.wait_at(point))
     }
 
     /// Makes this stream's later work follow everything queued on `other` so far.

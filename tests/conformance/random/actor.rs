@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use ebbtide::sim::ForeignGraph;
 use ebbtide::{
-    Buffer, Communicator, Fence, Gate, Graph, GraphPool, InFlight, Pool, Runtime, Stream,
+    Buffer, Communicator, Fence, Gate, Graph, GraphPool, GrowableBuffer, HostBuffer, InFlight,
+    Pool, Runtime, Stream,
 };
 use fastrand::Rng;
 
-use super::steps::STEPS;
+use super::steps::{BLOCKS, STEPS};
 use super::world::World;
 
 pub struct Block {
@@ -25,6 +26,11 @@ pub struct Block {
     pub rewritten: bool,
     /// A guard of it was forgotten. A launch would wait a second for that guard to end.
     pub guarded: bool,
+}
+
+pub struct Growable {
+    pub buffer: GrowableBuffer<u32>,
+    pub committed: [bool; BLOCKS],
 }
 
 #[derive(Clone)]
@@ -69,6 +75,8 @@ pub struct Actor<'a> {
     /// Each with the stream that it was made from.
     pub untracked: Vec<(Stream, Stream)>,
     pub blocks: Vec<Block>,
+    pub growables: Vec<Growable>,
+    pub host_buffers: Vec<HostBuffer<u32>>,
     pub fences: Vec<Fence>,
     pub pools: Vec<Pool>,
     pub graph_pools: Vec<GraphPool>,
@@ -111,6 +119,8 @@ impl<'a> Actor<'a> {
             streams,
             untracked: Vec::new(),
             blocks: Vec::new(),
+            growables: Vec::new(),
+            host_buffers: Vec::new(),
             fences: Vec::new(),
             pools: Vec::new(),
             graph_pools: vec![runtime.graph_pool()],
@@ -167,6 +177,7 @@ impl<'a> Actor<'a> {
     pub fn fork(&mut self) {
         let mut other = Self::on(self.world, &self.runtime, self.streams.clone());
         other.blocks = self.blocks.split_off(self.blocks.len() / 2);
+        other.growables = self.growables.split_off(self.growables.len() / 2);
         other.graphs = self.graphs.split_off(self.graphs.len() / 2);
         (other.pools, other.comms) = (self.pools.clone(), self.comms.clone());
         other.cache = self.cache.clone();
@@ -184,6 +195,7 @@ impl<'a> Actor<'a> {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         });
         self.blocks.append(&mut other.blocks);
+        self.growables.append(&mut other.growables);
         self.graphs.append(&mut other.graphs);
     }
 }

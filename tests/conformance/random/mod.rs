@@ -129,7 +129,7 @@ fn random_programs_break_no_rule_and_leak_nothing() {
             }
             let seed = first.unwrap_or(0).wrapping_add(number);
             let mut rng = Rng::with_seed(seed);
-            let steps: Vec<u64> = (0..rng.usize(10..120)).map(|_| rng.u64(..)).collect();
+            let steps: Vec<u64> = (0..rng.usize(10..150)).map(|_| rng.u64(..)).collect();
             match run(seed, &steps) {
                 Ok((s, refused_reads)) => {
                     let counts = [

@@ -1,5 +1,7 @@
 //! A tracked block's way from its first announced use, through pending, back to a free list.
 
+use std::ops::Range;
+
 use super::Heap;
 use crate::blocks::{ListId, NodeId, State};
 use crate::clock::{Stamp, StreamId};
@@ -53,6 +55,19 @@ impl Heap {
     pub fn requested(&self, block: BlockId) -> Slice {
         let address = self.blocks[block.0].address;
         Slice::new(block, address..address + self.owners[block.0].requested)
+    }
+
+    /// The home addresses of a slice's memory, which a stitched block does not have as its own.
+    pub fn homes(&self, Slice { block, start, end }: Slice) -> Vec<Range<u64>> {
+        let (mut extents, mut shown) = (self.blocks.extents(block.0), self.blocks[block.0].address);
+        extents.extend(extents.is_empty().then_some(block.0));
+        let homes = extents.into_iter().map(|id| {
+            let (home, bytes) = (self.blocks[id].address, self.blocks[id].bytes);
+            let [from, to] = [start, end].map(|address| address.saturating_sub(shown).min(bytes));
+            shown += bytes;
+            home + from..home + to
+        });
+        homes.filter(|home| !home.is_empty()).collect()
     }
 
     /// Notes when a capture made a block, which has no stream of its own to say so.

@@ -33,8 +33,8 @@ impl<T> Handles<T> {
         index as u64 + 1
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.slots.iter().flatten()
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().flatten()
     }
 
     pub fn get(&self, handle: u64) -> Option<&T> {

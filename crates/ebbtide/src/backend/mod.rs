@@ -9,6 +9,7 @@ pub(crate) mod cuda;
 pub(crate) mod host;
 pub(crate) mod sim;
 
+mod branches;
 mod handles;
 mod link;
 mod monitor;
@@ -151,8 +152,9 @@ pub(crate) trait Transfers {
 
 /// Capturing a stream's work, and launching it.
 pub(crate) trait Graphs {
-    /// From here on the stream's work is recorded, not run. The runtime records and awaits no
-    /// event on a capturing stream.
+    /// From here on the stream's work is recorded, not run. An event that is recorded on it never
+    /// fires: a stream that waits for it joins the capture, and this one must wait for that stream's
+    /// last work before the end.
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
     /// Ends the capture even when it returns an error.
     fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;

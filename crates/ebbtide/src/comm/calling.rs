@@ -3,7 +3,7 @@
 use std::panic::Location;
 
 use super::{Communicator, Group, InFlight};
-use crate::engine::Calls;
+use crate::engine::{Calls, Point};
 use crate::{Error, Result, Stream};
 
 /// A way of making calls: the application's, or ours under a name of their own.
@@ -40,14 +40,19 @@ impl<'a> Caller<'a> {
         let (own_name, operands) = (self.own_name, &group.operands[..]);
         let calls = Calls { member, own_name, calls: &group.calls, operands, site };
         if let Some(capture) = caller.inner.current_capture()? {
-            let sequence = calls.capture(&capture, &caller.inner)?;
-            return Ok(InFlight::new(member.watchdog.clone(), sequence, None, false));
+            let (sequence, end) = calls.capture(&capture, &caller.inner, comm.inline)?;
+            return Ok(InFlight::new(member.watchdog.clone(), sequence, Some(end), false));
         }
         if own_name.is_none() && comm.runtime().settings().check_collectives {
             comm.check_agreement(&group.calls)?;
         }
         let stream = if comm.inline { &caller.inner } else { &member.stream };
         let (sequence, work) = calls.submit(&caller.inner, stream)?.unzip();
-        Ok(InFlight::new(member.watchdog.clone(), sequence.unwrap_or(0), work, operands.is_empty()))
+        Ok(InFlight::new(
+            member.watchdog.clone(),
+            sequence.unwrap_or(0),
+            work.map(Point::Running),
+            operands.is_empty(),
+        ))
     }
 }

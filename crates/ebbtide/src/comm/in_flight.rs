@@ -6,9 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use ebbtide_core::Stamp;
-
-use crate::engine::Watchdog;
+use crate::engine::{Point, Watchdog};
 use crate::{Error, Fence, Result, Runtime, Stream};
 
 /// A queued collective, holding the buffer that it writes.
@@ -19,8 +17,8 @@ pub struct InFlight<B> {
     data: B,
     watchdog: Arc<Watchdog>,
     sequence: u64,
-    /// `None` if the call was captured.
-    work: Option<Stamp>,
+    /// `None` if there was nothing to queue.
+    work: Option<Point>,
     /// Its memory is not tracked, so only a wait makes it safe to free.
     is_raw: bool,
 }
@@ -29,7 +27,7 @@ impl InFlight<()> {
     pub(super) fn new(
         watchdog: Arc<Watchdog>,
         sequence: u64,
-        work: Option<Stamp>,
+        work: Option<Point>,
         is_raw: bool,
     ) -> Self {
         Self { data: (), watchdog, sequence, work, is_raw }
@@ -48,7 +46,7 @@ impl<B> InFlight<B> {
     pub fn wait(self, stream: &Stream) -> Result<B> {
         let checked = self.watchdog.check(self.sequence);
         if checked.is_ok() || self.is_raw {
-            stream.wait_in(Runtime::wrap(&self.watchdog.engine), self.work)?;
+            stream.wait_in(Runtime::wrap(&self.watchdog.engine), self.work.as_ref())?;
         }
         checked.map(|()| self.data)
     }
@@ -67,7 +65,7 @@ impl<B> InFlight<B> {
 
     /// The point at which the collective ends, for further streams to wait for.
     pub fn fence(&self) -> Fence {
-        Fence { runtime: Runtime::wrap(&self.watchdog.engine).clone(), stamp: self.work }
+        Fence { runtime: Runtime::wrap(&self.watchdog.engine).clone(), point: self.work.clone() }
     }
 }
 

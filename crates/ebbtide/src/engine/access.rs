@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use ebbtide_core::{AccessKind, BlockId, CollectiveId, Contents, Slice, Span, Stamp, StreamId};
 
-use super::capture::{Capture, captured_elsewhere};
+use super::capture::Capture;
+use super::session::captured_elsewhere;
 use super::{Engine, State, StateGuard, Storage, StreamState};
 use crate::{Error, Result};
 

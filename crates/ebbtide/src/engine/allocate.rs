@@ -30,7 +30,7 @@ impl StreamState {
         // The paths meet in plain numbers. Copying larger values out of a `Result` stalls the CPU.
         let (block, address) = 'served: {
             if let Some(capture) = self.current_capture()? {
-                break 'served self.own(capture.allocate(request, self.id)?);
+                break 'served self.own(capture.allocate(request, self)?);
             }
             {
                 let state = &mut *engine.state();

@@ -1,8 +1,7 @@
 //! What a finished capture leaves, and how its launches are tracked.
 //!
-//! A capture covers one stream, so inside it stream order alone decides reuse. Its allocations come
-//! from a fixed pool, whose graphs never run at the same time. Buffers from outside are retained,
-//! and each launch counts as a use of them.
+//! A capture's allocations come from a fixed pool, whose graphs never run at the same time. Buffers
+//! from outside are retained, and each launch counts as a use of them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 use ebbtide_core::{ListId, PoolId, Stamp, StreamId};
 
-use super::capture::Session;
+use super::session::Session;
 use super::{Engine, State};
 use crate::Result;
 use crate::backend::{Backend, RawStream};

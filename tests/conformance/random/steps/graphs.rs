@@ -6,6 +6,7 @@ use ebbtide::Reduce::Sum;
 use ebbtide::{Buffer, Result, Stream};
 
 use super::buffers::{copy_on, drop_buffer};
+use super::caches::use_growable_on;
 use super::pools::is_registered;
 use super::{stream, words};
 use crate::random::actor::{Actor, Comm, Foreign, Launchable, any, take};
@@ -17,13 +18,23 @@ struct Recorded {
 }
 
 /// A graph's work. If it is `ours`, it may use the program's buffers. Other streams go on meanwhile.
-fn record(a: &mut Actor, on: &Stream, ours: bool) -> Result<Recorded> {
+fn record(a: &mut Actor, first: &Stream, ours: bool) -> Result<Recorded> {
+    let mut lanes = vec![first.clone()];
+    let recorded = record_on(a, &mut lanes, ours);
+    lanes.iter().filter(|_| !ours).try_for_each(|lane| first.wait_for(lane)).and(recorded)
+}
+
+fn record_on(a: &mut Actor, lanes: &mut Vec<Stream>, ours: bool) -> Result<Recorded> {
     let Recorded { mut scratch, mut results } = Recorded::default();
     // Nobody could stop a foreign launch after an abort.
     let may_call = ours || !(a.world.uses_failures || a.world.uses_aborts);
-    for _ in 0..a.rng.u8(1..8) {
+    // Only we can join the streams of a capture that fails.
+    let may_fork =
+        (ours || !a.world.uses_failures) && (!a.forked || ours && a.world.shares_captures);
+    for _ in 0..a.rng.u8(1..12) {
+        let on = &lanes[a.rng.usize(..lanes.len())].clone();
         let comm = a.comms[a.rng.usize(..2)].clone().filter(|_| may_call);
-        match (a.rng.u8(..11), comm) {
+        match (a.rng.u8(..16), comm) {
             (0..3, _) => {
                 let mut buffer = on.alloc(words(a))?;
                 on.fill(&mut buffer, 1)?;
@@ -33,6 +44,7 @@ fn record(a: &mut Actor, on: &Stream, ours: bool) -> Result<Recorded> {
             (4, Some(Comm { handle, .. })) => match (scratch.last_mut(), a.rng.u8(..3)) {
                 (None, _) => {}
                 (Some(x), 0) => drop(handle.receive(on, x, 1 - handle.rank())?.wait(on)?),
+                (Some(x), 1) if ours => drop(handle.all_reduce(on, x, Sum)?),
                 (Some(x), _) => drop(handle.all_reduce(on, x, Sum)?.wait(on)?),
             },
             (5 | 6, Some(comm)) if ours => {
@@ -44,9 +56,16 @@ fn record(a: &mut Actor, on: &Stream, ours: bool) -> Result<Recorded> {
             }
             (5..9, _) if ours => copy_on(a, on, true)?,
             (9, _) => drop_buffer(a)?,
+            (10 | 11, _) if may_fork => {
+                let other = if ours { stream(a) } else { a.runtime.stream()? };
+                other.wait_for(on)?;
+                lanes.push(other);
+            }
+            (12 | 13, _) => any(&mut a.rng, &mut scratch).map_or(Ok(()), |x| on.fill(x, 3))?,
+            (14, _) if ours => use_growable_on(a, on, true)?,
             _ => {
                 let other = stream(a);
-                if other.id() != on.id() {
+                if lanes.iter().all(|lane| lane.id() != other.id()) {
                     other.fill(&mut other.alloc::<u32>(words(a))?, 1)?;
                     let shared = scratch.last_mut().filter(|_| ours && a.rng.bool());
                     shared.map_or(Ok(()), |x| other.fill(x, 2))?;

@@ -11,12 +11,14 @@ macro_rules! or_skip {
 
 mod bare_addresses;
 mod buffers;
+mod caches;
 mod collectives;
 mod failures;
 mod graphs;
 mod pools;
 mod streams;
 
+pub use caches::BLOCKS;
 use ebbtide::{Result, Stream};
 pub use failures::refuse_read;
 
@@ -39,6 +41,13 @@ weighted! {
     24 buffers::read_or_write,
     6 buffers::copy,
     3 buffers::offer_for_eviction,
+    5 caches::cut_into_parts,
+    4 caches::use_several_parts,
+    6 caches::add_or_drop_growable,
+    12 caches::commit_or_release,
+    16 caches::use_growable,
+    5 caches::add_or_drop_host_buffer,
+    10 caches::swap,
     3 bare_addresses::use_bare_address,
     3 bare_addresses::use_by_address_and_drop,
     3 bare_addresses::forget_guard,

@@ -5,6 +5,7 @@
 //! uses; the safety comments below call this the runtime's promise.
 
 mod collectives;
+mod graphs;
 mod link;
 mod memory;
 mod reduce;
@@ -19,9 +20,10 @@ pub(crate) use link::link_over;
 pub(crate) use memory::{anonymous, physical_bytes};
 pub use transport::Transport;
 
+use self::graphs::{Capture, Recording};
 use self::memory::{GRANULARITY, MemoryFile, Span};
 use self::threads::Threads;
-use self::worker::{Mark, Recording, Worker};
+use self::worker::{Mark, Worker};
 use super::handles::Handles;
 use super::monitor::Monitor;
 use super::{
@@ -39,9 +41,16 @@ pub(crate) struct HostBackend {
     memory: Mutex<MemoryFile>,
     /// A stream's worker lasts until it has run what was queued.
     workers: Mutex<Vec<Weak<Worker>>>,
-    events: Mutex<Handles<Vec<Mark>>>,
+    events: Mutex<Handles<Event>>,
     graphs: Mutex<Handles<Arc<Recording>>>,
     staged_bytes: Arc<Monitor<usize>>,
+}
+
+#[derive(Clone)]
+enum Event {
+    After(Vec<Mark>),
+    /// A capture and a point in it.
+    Captured(Arc<Capture>, usize),
 }
 
 /// An upload's copy of its source, counted while it lives.
@@ -97,13 +106,12 @@ impl HostBackend {
         })
     }
 
-    fn marks_of(&self, event: RawEvent) -> Result<Vec<Mark>> {
-        let marks = lock(&self.events).get(event.0).cloned();
-        marks.ok_or_else(|| unknown("event", event.0))
+    fn event(&self, event: RawEvent) -> Result<Event> {
+        lock(&self.events).get(event.0).cloned().ok_or_else(|| unknown("event", event.0))
     }
 
-    fn set_marks(&self, event: RawEvent, marks: Vec<Mark>) -> Result<()> {
-        *lock(&self.events).get_mut(event.0).ok_or_else(|| unknown("event", event.0))? = marks;
+    fn set_event(&self, event: RawEvent, to: Event) -> Result<()> {
+        *lock(&self.events).get_mut(event.0).ok_or_else(|| unknown("event", event.0))? = to;
         Ok(())
     }
 }
@@ -177,7 +185,7 @@ impl Streams for HostBackend {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        Ok(RawEvent(lock(&self.events).insert(Vec::new())))
+        Ok(RawEvent(lock(&self.events).insert(Event::After(Vec::new()))))
     }
 
     fn destroy_event(&self, event: RawEvent) {
@@ -185,7 +193,12 @@ impl Streams for HostBackend {
     }
 
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        self.set_marks(event, vec![Worker::of(stream)?.mark()?])
+        let worker = Worker::of(stream)?;
+        let Some((capture, branch)) = worker.capture() else {
+            return self.set_event(event, Event::After(vec![worker.mark()?]));
+        };
+        let point = capture.change(|recording| recording.steps.record(branch))?;
+        self.set_event(event, Event::Captured(capture, point))
     }
 
     fn record_everywhere(&self, event: RawEvent) -> Result<()> {
@@ -194,11 +207,14 @@ impl Streams for HostBackend {
             // A mark keeps its worker listed.
             !mark.as_ref().is_ok_and(|mark| matches!(mark.reached(Duration::ZERO), Ok(true)))
         });
-        self.set_marks(event, busy.collect::<Result<_>>()?)
+        self.set_event(event, Event::After(busy.collect::<Result<_>>()?))
     }
 
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        let marks = self.marks_of(event)?;
+        let marks = match self.event(event)? {
+            Event::After(marks) => marks,
+            Event::Captured(capture, point) => return Worker::of(stream)?.wait_in(&capture, point),
+        };
         let wait = move || {
             while !all_reached(&marks, Duration::from_secs(3600))? {}
             Ok(())
@@ -207,7 +223,10 @@ impl Streams for HostBackend {
     }
 
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
-        all_reached(&self.marks_of(event)?, timeout)
+        match self.event(event)? {
+            Event::After(marks) => all_reached(&marks, timeout),
+            Event::Captured(..) => Err(Error::Capture("a captured event never fires".into())),
+        }
     }
 }
 
@@ -310,7 +329,8 @@ impl Graphs for HostBackend {
 
     fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         let recording = lock(&self.graphs).get(graph.0).cloned();
-        Worker::of(stream)?.launch(recording.ok_or_else(|| unknown("graph", graph.0))?);
+        let recording = recording.ok_or_else(|| unknown("graph", graph.0))?;
+        Worker::of(stream)?.submit(Box::new(move || recording.launch()));
         Ok(())
     }
 
@@ -320,7 +340,7 @@ impl Graphs for HostBackend {
     }
 
     fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
-        Ok(Worker::of(stream)?.capture_id())
+        Ok(Worker::of(stream)?.capture().map(|(capture, _)| capture.id))
     }
 
     fn tie_to_capture(&self, stream: RawStream, token: Opaque) -> Result<()> {

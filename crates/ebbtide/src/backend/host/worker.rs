@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::graphs::{Capture, Recording};
 use super::memory::os_error;
 use crate::backend::handles::Handles;
 use crate::backend::monitor::Monitor;
@@ -22,22 +22,20 @@ pub(super) type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 /// Makes a job each time it is queued, which for a graph's step is at each launch.
 pub(super) type Step = Box<dyn Fn() -> Job + Send + Sync>;
 
-/// What a capture has recorded, and what it keeps alive.
-#[derive(Default)]
-pub(super) struct Recording {
-    steps: Vec<Step>,
-    tokens: Vec<Opaque>,
-}
-
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
     submitted: u64,
-    capture: Option<(u64, Recording)>,
+    /// The capture that it was last in, and its branch there.
+    capture: Option<(Arc<Capture>, usize)>,
     closed: bool,
 }
 
 impl Queue {
+    fn branch(&self) -> Option<&(Arc<Capture>, usize)> {
+        self.capture.as_ref().filter(|(capture, _)| capture.is_open())
+    }
+
     fn push(&mut self, job: Job) {
         self.jobs.push_back(job);
         self.submitted += 1;
@@ -76,7 +74,7 @@ impl Mark {
     }
 }
 
-fn run_caught(job: Job) -> Result<()> {
+pub(super) fn run_caught(job: Job) -> Result<()> {
     catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
@@ -141,8 +139,10 @@ impl Worker {
 
     /// Queues the step, or records it if the stream is capturing.
     pub fn submit(&self, step: Step) {
-        self.queue.update(|queue| match &mut queue.capture {
-            Some((_, recording)) => recording.steps.push(step),
+        self.queue.update(|queue| match queue.branch() {
+            Some((capture, branch)) => {
+                _ = capture.change(|recording| recording.steps.push(*branch, step))
+            }
             None => queue.push(step()),
         });
     }
@@ -159,7 +159,7 @@ impl Worker {
 
     fn outside_capture<R>(&self, what: &str, then: impl FnOnce(&mut Queue) -> R) -> Result<R> {
         let mut queue = self.queue.lock();
-        match queue.capture {
+        match queue.branch() {
             Some(_) => Err(Error::Capture(format!("{what} cannot be captured"))),
             None => Ok(then(&mut queue)),
         }
@@ -178,41 +178,31 @@ impl Worker {
     }
 
     pub fn begin_capture(&self) -> Result<()> {
-        static CAPTURES: AtomicU64 = AtomicU64::new(1);
-        let id = CAPTURES.fetch_add(1, Ordering::Relaxed);
-        self.outside_capture("another capture", |queue| {
-            queue.capture = Some((id, Recording::default()));
-        })
+        self.outside_capture("another capture", |queue| queue.capture = Some((Capture::open(), 0)))
     }
 
-    pub fn capture_id(&self) -> Option<u64> {
-        self.queue.lock().capture.as_ref().map(|(id, _)| *id)
+    /// The capture that it is in, and its branch there.
+    pub fn capture(&self) -> Option<(Arc<Capture>, usize)> {
+        self.queue.lock().branch().cloned()
+    }
+
+    /// Waits for a point of a capture, which it joins if it is in none.
+    pub fn wait_in(&self, capture: &Arc<Capture>, point: usize) -> Result<()> {
+        let mut queue = self.queue.lock();
+        let branch = match queue.branch() {
+            Some((own, branch)) if Arc::ptr_eq(own, capture) => *branch,
+            Some(_) => return Err(Error::Capture("the event belongs to another capture".into())),
+            None => capture.change(|recording| recording.steps.fork())?,
+        };
+        queue.capture = Some((capture.clone(), branch));
+        capture.change(|recording| recording.steps.wait(branch, point))
     }
 
     pub fn tie_to_capture(&self, token: Opaque) -> Result<()> {
-        let mut queue = self.queue.lock();
-        let (_, recording) = queue.capture.as_mut().ok_or_else(not_capturing)?;
-        recording.tokens.push(token);
-        Ok(())
+        self.capture().ok_or_else(not_capturing)?.0.change(|recording| recording.tokens.push(token))
     }
 
     pub fn end_capture(&self) -> Result<Recording> {
-        let capture = self.queue.lock().capture.take();
-        Ok(capture.ok_or_else(not_capturing)?.1)
-    }
-
-    pub fn launch(&self, graph: Arc<Recording>) {
-        self.submit(Box::new(move || {
-            let jobs: Vec<Job> = graph.steps.iter().map(|step| step()).collect();
-            let graph = Arc::clone(&graph);
-            Box::new(move || {
-                let _alive = graph;
-                let mut outcome = Ok(());
-                for job in jobs {
-                    outcome = outcome.and(run_caught(job));
-                }
-                outcome
-            })
-        }));
+        self.capture().filter(|&(_, branch)| branch == 0).ok_or_else(not_capturing)?.0.close()
     }
 }

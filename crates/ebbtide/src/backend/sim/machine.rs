@@ -9,6 +9,7 @@ use super::memory::{Memory, race};
 use super::shadow::{Shadow, Use};
 use super::timeline::{Clock, Obstacle, Tick, Timeline};
 use super::{CallKind, Calls, Schedule, Violation, ViolationKind};
+use crate::backend::branches::{Branches, Node};
 use crate::backend::handles::Handles;
 use crate::backend::monitor::Monitor;
 use crate::backend::{AccessKind, Opaque, RawEvent, RawGraph, RawStream};
@@ -29,14 +30,22 @@ pub(super) enum Work {
 
 #[derive(Default)]
 pub(super) struct Recording {
-    work: Vec<Work>,
+    work: Branches<Work>,
     pub tokens: Vec<Opaque>,
     nested: Vec<Arc<Recording>>,
 }
 
 pub(super) struct SimStream {
     pub lane: usize,
-    pub capture: Option<(u64, Recording)>,
+    /// The capture that it is in, and its branch there.
+    pub capture: Option<(u64, usize)>,
+}
+
+#[derive(Clone)]
+pub(super) enum SimEvent {
+    After(Clock),
+    /// A capture and a point in it.
+    Captured(u64, usize),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +65,9 @@ pub(super) struct State {
     pub pinned: Shadow,
     pub timeline: Timeline,
     pub streams: Handles<SimStream>,
-    pub events: Handles<Clock>,
+    pub events: Handles<SimEvent>,
+    /// Those that are open.
+    pub captures: HashMap<u64, Recording>,
     pub graphs: Handles<Arc<Recording>>,
     /// The links that are open.
     pub links: HashMap<u64, Peers>,
@@ -94,6 +105,7 @@ impl Machine {
             timeline: Timeline::new(schedule),
             streams: Handles::new(),
             events: Handles::new(),
+            captures: HashMap::new(),
             graphs: Handles::new(),
             links: HashMap::new(),
             registrations: 0,
@@ -183,8 +195,46 @@ impl State {
         self.streams.get_mut(handle).ok_or_else(|| unknown("stream", handle))
     }
 
-    pub fn event(&self, RawEvent(handle): RawEvent) -> Result<&Clock, Violation> {
-        self.events.get(handle).ok_or_else(|| unknown("event", handle))
+    pub fn event(&mut self, RawEvent(handle): RawEvent) -> Result<&mut SimEvent, Violation> {
+        self.events.get_mut(handle).ok_or_else(|| unknown("event", handle))
+    }
+
+    /// The recording that the stream's work goes into, and its branch there.
+    pub fn recording(
+        &mut self,
+        stream: RawStream,
+    ) -> Result<Option<(&mut Recording, usize)>, Violation> {
+        let capture = self.stream(stream)?.capture;
+        Ok(capture.and_then(|(id, branch)| Some((self.captures.get_mut(&id)?, branch))))
+    }
+
+    pub fn record(&mut self, event: RawEvent, stream: RawStream) -> Result<(), Violation> {
+        let &mut SimStream { lane, capture } = self.stream(stream)?;
+        *self.event(event)? = match self.recording(stream)?.zip(capture) {
+            Some(((recording, branch), (id, _))) => {
+                SimEvent::Captured(id, recording.work.record(branch))
+            }
+            None => SimEvent::After(self.timeline.clock(lane).clone()),
+        };
+        Ok(())
+    }
+
+    pub fn wait(&mut self, stream: RawStream, event: RawEvent) -> Result<(), Violation> {
+        let (id, point) = match self.event(event)?.clone() {
+            SimEvent::Captured(id, point) => (id, point),
+            SimEvent::After(point) => {
+                let lane = self.lane_for("running work was awaited", stream)?;
+                self.timeline.wait(lane, &point);
+                return Ok(());
+            }
+        };
+        let own = self.stream(stream)?.capture;
+        let recording = self.captures.get_mut(&id).filter(|_| own.is_none_or(|own| own.0 == id));
+        let recording = recording.ok_or_else(|| Violation::misuse("a wait for another capture"))?;
+        let branch = own.map_or_else(|| recording.work.fork(), |own| own.1);
+        recording.work.wait(branch, point);
+        self.stream(stream)?.capture = Some((id, branch));
+        Ok(())
     }
 
     /// The stream's lane, for something that a capture cannot contain.
@@ -197,9 +247,10 @@ impl State {
 
     /// Runs the work, or records it if the stream is capturing.
     pub fn queue(&mut self, stream: RawStream, work: Work) -> Result<(), Violation> {
-        match self.stream(stream)? {
-            SimStream { capture: Some((_, recording)), .. } => recording.work.push(work),
-            &mut SimStream { lane, .. } => self.run(lane, work),
+        let lane = self.stream(stream)?.lane;
+        match self.recording(stream)? {
+            Some((recording, branch)) => recording.work.push(branch, work),
+            None => self.run(lane, work),
         }
         Ok(())
     }
@@ -265,32 +316,56 @@ impl State {
 
     pub fn begin_capture(&mut self, stream: RawStream) -> Result<(), Violation> {
         self.lane_for("a capture", stream)?;
-        self.stream(stream)?.capture = Some((super::unique_id(), Recording::default()));
+        let id = super::unique_id();
+        self.stream(stream)?.capture = Some((id, 0));
+        self.captures.insert(id, Recording::default());
         Ok(())
     }
 
     pub fn end_capture(&mut self, stream: RawStream) -> Result<RawGraph, Violation> {
-        match self.stream(stream)?.capture.take() {
-            Some((_, recording)) => Ok(RawGraph(self.graphs.insert(Arc::new(recording)))),
-            None => Err(Violation::misuse("the stream is not capturing")),
+        let capture = self.stream(stream)?.capture.filter(|&(_, branch)| branch == 0);
+        let recording = capture.and_then(|(id, _)| self.close_capture(id));
+        let recording =
+            recording.ok_or_else(|| Violation::misuse("the stream began no capture"))?;
+        if !recording.work.are_joined() {
+            self.discarded.push(recording);
+            return Err(Violation::misuse("a capture ended with work that was not joined to it"));
         }
+        Ok(RawGraph(self.graphs.insert(recording)))
+    }
+
+    pub fn close_capture(&mut self, id: u64) -> Option<Arc<Recording>> {
+        self.streams.values_mut().for_each(|stream| _ = stream.capture.take_if(|own| own.0 == id));
+        self.captures.remove(&id).map(Arc::new)
     }
 
     pub fn launch(&mut self, graph: RawGraph, stream: RawStream) -> Result<(), Violation> {
         let recording = self.graphs.get(graph.0).cloned();
         let recording = recording.ok_or_else(|| unknown("graph", graph.0))?;
-        for work in &recording.work {
-            self.queue(stream, work.clone())?;
+        if let Some((outer, branch)) = self.recording(stream)? {
+            for (_, node) in &recording.work.nodes {
+                if let Node::Work(work) = node {
+                    outer.work.push(branch, work.clone());
+                }
+            }
+            outer.nested.push(recording);
+            return Ok(());
         }
-        match self.stream(stream)? {
-            SimStream { capture: Some((_, outer)), .. } => outer.nested.push(recording),
-            &mut SimStream { lane, .. } => {
-                let earlier =
-                    |(tick, other): &(Tick, _)| tick.lane == lane && Arc::ptr_eq(other, &recording);
-                self.launches.retain(|launch| !earlier(launch));
-                self.launches.push((self.timeline.tick(lane), recording));
+        let (lane, mut points) = (self.stream(stream)?.lane, Vec::new());
+        let mut lanes = vec![lane];
+        lanes.extend((1..recording.work.count()).map(|_| self.timeline.open_lane()));
+        for (branch, node) in &recording.work.nodes {
+            match *node {
+                Node::Work(ref work) => self.run(lanes[*branch], work.clone()),
+                Node::Record(_) => points.push(self.timeline.clock(lanes[*branch]).clone()),
+                Node::Wait(point) => self.timeline.wait(lanes[*branch], &points[point]),
             }
         }
+        lanes[1..].iter().for_each(|&lane| self.timeline.retire(lane));
+        let earlier =
+            |(tick, other): &(Tick, _)| tick.lane == lane && Arc::ptr_eq(other, &recording);
+        self.launches.retain(|launch| !earlier(launch));
+        self.launches.push((self.timeline.tick(lane), recording));
         Ok(())
     }
 

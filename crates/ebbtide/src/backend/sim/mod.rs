@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use self::link::SimLink;
-use self::machine::{Machine, SimStream, Work, refusal, span, unknown};
+use self::machine::{Machine, SimEvent, SimStream, Work, refusal, span, unknown};
 use self::public::{CallKind, Calls, Schedule, Sim, Violation, ViolationKind};
 use self::timeline::{Clock, Obstacle};
 use super::AccessKind::{self, Read, Write};
@@ -149,7 +149,7 @@ impl Streams for SimBackend {
             let stream = state.streams.remove(handle);
             let SimStream { lane, capture } = stream.ok_or_else(|| unknown("stream", handle))?;
             state.timeline.retire(lane);
-            let unfinished = capture.map(|(_, recording)| Arc::new(recording));
+            let unfinished = capture.and_then(|(id, _)| state.close_capture(id));
             state.discarded.extend(unfinished);
             Ok(())
         });
@@ -168,7 +168,7 @@ impl Streams for SimBackend {
 
     fn create_event(&self) -> Result<RawEvent> {
         self.machine.call(CallKind::CreateEvent, |state| {
-            Ok(RawEvent(state.events.insert(Clock::default())))
+            Ok(RawEvent(state.events.insert(SimEvent::After(Clock::default()))))
         })
     }
 
@@ -180,34 +180,22 @@ impl Streams for SimBackend {
         });
     }
 
-    fn record(&self, RawEvent(handle): RawEvent, stream: RawStream) -> Result<()> {
-        self.machine.call(CallKind::Record, |state| {
-            let lane = state.lane_for("an event was recorded", stream)?;
-            let point = state.events.get_mut(handle);
-            let point = point.ok_or_else(|| unknown("event", handle))?;
-            point.set_to(state.timeline.clock(lane));
-            Ok(())
-        })
+    fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        self.machine.call(CallKind::Record, |state| state.record(event, stream))
     }
 
-    fn record_everywhere(&self, RawEvent(handle): RawEvent) -> Result<()> {
+    fn record_everywhere(&self, event: RawEvent) -> Result<()> {
         self.machine.call(CallKind::Record, |state| {
-            if state.streams.values().any(|stream| stream.capture.is_some()) {
+            if !state.captures.is_empty() {
                 return Err(Violation::misuse("a fence over every stream ruined a capture"));
             }
-            let point = state.events.get_mut(handle);
-            *point.ok_or_else(|| unknown("event", handle))? = state.timeline.everything();
+            *state.event(event)? = SimEvent::After(state.timeline.everything());
             Ok(())
         })
     }
 
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        self.machine.call(CallKind::Wait, |state| {
-            let lane = state.lane_for("an event was awaited", stream)?;
-            let point = state.event(event)?.clone();
-            state.timeline.wait(lane, &point);
-            Ok(())
-        })
+        self.machine.call(CallKind::Wait, |state| state.wait(stream, event))
     }
 
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
@@ -215,7 +203,12 @@ impl Streams for SimBackend {
             true => CallKind::Query,
             false => CallKind::Synchronize,
         };
-        let point = self.machine.call(kind, |s| s.event(event).cloned())?;
+        let point = self.machine.call(kind, |state| match state.event(event)? {
+            SimEvent::After(point) => Ok(point.clone()),
+            SimEvent::Captured(..) => {
+                Err(Violation::misuse("the host asked after a captured event"))
+            }
+        })?;
         self.machine.await_point(&point, timeout)
     }
 }
@@ -358,8 +351,8 @@ impl Graphs for SimBackend {
         // Borrowed, so that a refused token is dropped outside the lock.
         let mut token = Some(token);
         self.machine.call(CallKind::TieToCapture, |state| {
-            let capture = state.stream(stream)?.capture.as_mut();
-            let (_, recording) = capture.ok_or_else(|| Violation::misuse("a tie to no capture"))?;
+            let capture = state.recording(stream)?;
+            let (recording, _) = capture.ok_or_else(|| Violation::misuse("a tie to no capture"))?;
             recording.tokens.extend(token.take());
             Ok(())
         })

@@ -247,8 +247,13 @@ fn calls_that_a_driver_would_refuse_fail_and_are_reported() {
     assert!(t.device.free_addresses(t.base, 16 * PAGE).is_err());
     t.device.begin_capture(t.a).unwrap();
     let event = t.fence(t.b);
-    assert!(t.device.record(event, t.a).is_err());
-    assert_eq!(t.found(), [Misuse; 4]);
+    assert!(t.device.wait(t.a, event).is_err());
+    t.device.record(event, t.a).unwrap();
+    assert!(t.device.finished(event, Duration::ZERO).is_err());
+    t.device.wait(t.b, event).unwrap();
+    t.device.fill(t.b, t.base, &[0], 1).unwrap();
+    assert!(t.device.end_capture(t.a).is_err());
+    assert_eq!(t.found(), [Misuse; 6]);
 }
 
 #[test]

@@ -34,10 +34,6 @@ impl Clock {
             *ours = theirs.max(*ours);
         }
     }
-
-    pub fn set_to(&mut self, other: &Self) {
-        self.0.clone_from(&other.0);
-    }
 }
 
 /// One piece of work.

@@ -3,13 +3,13 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use ebbtide_core::{CollectiveId, Stamp};
+use ebbtide_core::{CollectiveId, Span, Stamp};
 
 use super::{Member, Turn};
 use crate::backend::{Call, Operation};
 use crate::engine::capture::Capture;
 use crate::engine::submit::Submission;
-use crate::engine::{Operand, State, StreamState};
+use crate::engine::{Operand, Point, State, StreamState};
 use crate::{Result, lock};
 
 /// Calls on one communicator that are queued together, with their sizes checked.
@@ -46,19 +46,32 @@ impl Calls<'_> {
         outcome
     }
 
-    /// Returns their number. Nothing runs now: each launch of the graph is a submission.
-    pub fn capture(&self, capture: &Capture, stream: &StreamState) -> Result<u64> {
-        let watchdog = &self.member.watchdog;
+    /// Returns their number and their end. Nothing runs now: each launch is a submission.
+    pub fn capture(
+        &self,
+        capture: &Arc<Capture>,
+        caller: &Arc<StreamState>,
+        inline: bool,
+    ) -> Result<(u64, Point)> {
+        let (watchdog, communicator) = (&self.member.watchdog, self.member.number());
         watchdog.check(u64::MAX)?;
         watchdog.check_capturable(self.calls)?;
-        self.operands.iter().try_for_each(|&operand| capture.note_use(operand))?;
+        let transfers = self.calls.iter().any(|call| call.operation.is_point_to_point());
+        // Nobody would join a stream of ours to the application's capture, or order untracked
+        // memory with it. And waits that we add must not lead to a peer.
+        let aside = !(inline || capture.is_foreign() || self.operands.is_empty() || transfers);
+        let stream = capture.begin_call(caller, communicator, aside, transfers)?;
+        capture.begin_accesses(&stream, self.operands)?;
         capture.note_calls(self.member, self.calls);
         lock(&watchdog.watch).launched_unseen |= capture.is_foreign();
 
-        let mut turn =
-            watchdog.begin_call(self.name(), self.own_name.is_none(), self.calls, None)?;
-        let issued = self.issue(stream, &turn).inspect_err(|error| _ = turn.fail(error));
-        turn.end(None).and(issued).map(|()| turn.id.sequence)
+        let begun = watchdog.begin_call(self.name(), self.own_name.is_none(), self.calls, None);
+        let sequence = begun.and_then(|mut turn| {
+            let issued = self.issue(&stream, &turn).inspect_err(|error| _ = turn.fail(error));
+            turn.end(None).and(issued).map(|()| turn.id.sequence)
+        });
+        capture.end_accesses(&stream, self.operands, Span::Queued);
+        Ok((sequence?, capture.end_call(&stream, communicator)?))
     }
 
     fn issue(&self, stream: &StreamState, turn: &Turn) -> Result<()> {

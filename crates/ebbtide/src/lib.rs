@@ -40,6 +40,8 @@ mod locks;
 mod metrics;
 mod notices;
 mod out_of_memory;
+#[doc(hidden)]
+pub mod plug_in;
 mod pool;
 mod runtime;
 mod settings;

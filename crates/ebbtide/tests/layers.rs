@@ -11,7 +11,7 @@ const LAYERS: [&str; 5] = [
     "backend",
     "engine",
     "access buffer eviction fence growable host_buffer pool runtime stream swap transfer",
-    "account comm graph interop metrics sim",
+    "account comm graph interop metrics plug_in sim",
 ];
 /// The last layer's modules stand alone, apart from these.
 const BETWEEN_FEATURES: [(&str, &str); 1] = [("graph", "comm")];

@@ -5,6 +5,7 @@
 //! and the tracker, and keeps neither.
 
 mod dropping;
+mod fixed;
 mod growable;
 mod paging;
 mod pinned;

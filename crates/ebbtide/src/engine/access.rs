@@ -154,7 +154,9 @@ impl StreamState {
 
 impl Storage {
     pub fn keep_until_drop(&self, slice: Slice, user: &Arc<StreamState>) -> Result<()> {
-        match user.current_capture()? {
+        // An application that announces its captures keeps their memory itself.
+        let capture = if user.engine.pauses.any() { None } else { user.current_capture()? };
+        match capture {
             Some(capture) => capture.keep_until_drop(user, slice),
             // The buffer's own stream counts as using it anyway, under either identity.
             None if user.raw == self.stream().raw && self.stream().is_for_untracked_use() => Ok(()),

@@ -52,7 +52,7 @@ impl StreamState {
 impl Engine {
     /// The bytes of `len` elements, and those of their block.
     #[inline]
-    pub(super) fn sizes<T: Element>(&self, len: usize) -> Result<(u64, u64)> {
+    pub fn sizes<T: Element>(&self, len: usize) -> Result<(u64, u64)> {
         #[cold]
         fn overflow(len: usize, name: &str) -> Error {
             Error::InvalidArgument(format!("the size of {len} {name} elements overflows"))

@@ -17,11 +17,13 @@ mod mapping;
 mod model_check;
 mod open;
 mod order;
+mod pause;
 mod pinned;
 mod pools;
 mod pressure;
 mod reclaim;
 mod session;
+mod silo;
 mod sleep;
 mod state_lock;
 mod storage;
@@ -47,10 +49,13 @@ use failures::Failures;
 use kept::KeptStreams;
 pub(crate) use lanes::Point;
 pub(crate) use launch::{CapturePool, Captured};
+pub use pause::Pause;
+use pause::Pauses;
 pub(crate) use pinned::PinnedBlock;
 pub(crate) use pools::NamedPool;
 use pressure::Hooks;
 pub(crate) use pressure::{EvictionHook, Scope};
+pub(crate) use silo::Silo;
 use state_lock::{StateGuard, StateLock};
 pub(crate) use storage::Storage;
 use streams::StreamSlot;
@@ -70,6 +75,7 @@ pub(crate) struct Engine {
     /// Set before any link is aborted. Until then, checks for failure need no lock.
     any_failure: AtomicBool,
     backtraces: AtomicBool,
+    pauses: Pauses,
     hooks: Ranked<Hooks>,
     wakers: Ranked<wakers::Wakers>,
     pub addresses: Range<u64>,

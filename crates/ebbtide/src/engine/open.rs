@@ -42,6 +42,7 @@ impl Engine {
             communicators: Default::default(),
             any_failure: false.into(),
             backtraces: false.into(),
+            pauses: Default::default(),
             hooks: Ranked::new(Rank::Leaf, Default::default()),
             wakers: Ranked::new(Rank::Leaf, Default::default()),
             _idle_release: stop,

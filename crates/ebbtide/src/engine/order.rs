@@ -70,6 +70,9 @@ impl Engine {
     /// Records an event, and says whether it will fire: in the application's capture it would not.
     /// Such a capture can begin at any moment, hence the second look.
     fn record(&self, event: RawEvent, stream: &DeviceStream) -> Result<bool> {
+        if self.pauses.any() {
+            return Ok(false);
+        }
         if stream.fences_device() {
             return self.record_everywhere(event);
         }
@@ -96,7 +99,8 @@ impl Engine {
                 return Ok(false);
             }
         }
-        self.backend.record_everywhere(event).map(|()| true)
+        let recorded = self.pauses.unless_any(|| self.backend.record_everywhere(event));
+        Ok(recorded.transpose()?.is_some())
     }
 
     /// Adds to the pool an event whose fence has finished, or else new ones.
@@ -146,7 +150,10 @@ impl Engine {
     }
 
     fn observe(&self, ticket: Ticket, timeout: Duration) -> Result<bool> {
-        let outcome = self.backend.finished(RawEvent(ticket.event), timeout);
+        let outcome = match self.pauses.any() {
+            true => Ok(false),
+            false => self.backend.finished(RawEvent(ticket.event), timeout),
+        };
         if let Ok(true) = outcome {
             // Before the host's clock moves, so that a call it has seen is good or known to be bad.
             self.communicators.heed_peers();

@@ -66,6 +66,9 @@ impl Engine {
     /// Finds out what has finished, then lets go of what nobody can use any more: ended streams,
     /// closed pools, and what the driver refused earlier. Returns the bytes released.
     pub(super) fn sweep(&self, timeout: Duration) -> Result<u64> {
+        if self.pauses.any() {
+            return Ok(0);
+        }
         self.let_go_of_finished_streams();
         self.close_ended_streams();
         let ended: Vec<_> = self.state().timeline.ended().collect();
@@ -93,6 +96,9 @@ impl Engine {
 
     /// The upkeep that follows a growth or a release. It can wait, so a failure here does not fail the request.
     pub(super) fn tidy(&self) {
+        if self.pauses.any() {
+            return;
+        }
         let work = self.with_heap(|heap, timeline| {
             [heap.closed_pools_work(timeline, POOLS_PER_TIDY), heap.released_pages_work(timeline)]
                 .concat()
@@ -145,6 +151,9 @@ impl Engine {
     }
 
     fn release_unneeded(&self) -> Result<u64> {
+        if self.pauses.any() {
+            return Ok(0);
+        }
         self.sweep(GRACE)?;
         self.unmap(self.with_heap(Heap::take_unneeded))
     }

@@ -184,7 +184,7 @@ impl Settings {
     }
 
     /// One for each value that is valid but looks like a slip.
-    fn warnings(&self) -> Vec<&str> {
+    pub(crate) fn warnings(&self) -> Vec<&str> {
         self.warnings.iter().filter_map(Option::as_deref).collect()
     }
 

@@ -41,6 +41,9 @@ ebbtide_status ebbtide_open(const char* backend, size_t device, const char* sett
                             ebbtide_runtime** runtime);
 /* Checks `settings` and EBBTIDE_CONF without touching a device. */
 ebbtide_status ebbtide_check_settings(const char* settings);
+/* As ebbtide_check_settings, and gives a line for each value or variable that looks like a slip,
+ * such as a size with no unit. The text is valid until this thread's next call of this function. */
+ebbtide_status ebbtide_settings_warnings(const char* settings, const char** warnings);
 /* The runtime and its remaining blocks go once its streams have been destroyed too. */
 void ebbtide_close(ebbtide_runtime* runtime);
 
@@ -50,6 +53,10 @@ ebbtide_status ebbtide_synchronize(ebbtide_runtime* runtime);
 ebbtide_status ebbtide_reserve(ebbtide_runtime* runtime, uint64_t bytes);
 /* Returns to the driver every free page whose work has finished. Does not wait. */
 ebbtide_status ebbtide_trim(ebbtide_runtime* runtime);
+/* Limits the memory taken from the driver to the less of `bytes` and the `limit` setting. Idle
+ * pages beyond that go back, and blocks stay. */
+#define EBBTIDE_NO_LIMIT UINT64_MAX
+ebbtide_status ebbtide_set_limit(ebbtide_runtime* runtime, uint64_t bytes);
 /* Lets kernels on another GPU use every block, now and later. Their work is not tracked. */
 ebbtide_status ebbtide_share_memory_with(ebbtide_runtime* runtime, size_t device);
 
@@ -90,10 +97,59 @@ ebbtide_status ebbtide_stream_synchronize(ebbtide_stream* stream);
 ebbtide_status ebbtide_alloc(ebbtide_stream* stream, size_t bytes, void** block);
 /* Says that work queued on `stream` also uses `block`, until it is freed. Inserts no wait. */
 ebbtide_status ebbtide_record_stream(ebbtide_stream* stream, void* block);
+/* The same for a stream of another runtime than the block's. The block counts as live until a later
+ * allocation, trim or ebbtide_synchronize finds that the stream has passed its free. */
+ebbtide_status ebbtide_record_peer_stream(ebbtide_runtime* runtime, ebbtide_stream* stream,
+                                          void* block);
 /* Does not wait: queued work may still use the block. Null is ignored. */
 ebbtide_status ebbtide_free(ebbtide_runtime* runtime, void* block);
 /* The size that was requested. */
 ebbtide_status ebbtide_block_size(ebbtide_runtime* runtime, void* block, size_t* bytes);
+
+/* ---- Private pools ----
+ *
+ * Memory for graphs that the application captures and launches itself. While a pool has a
+ * reference, its memory stays mapped in place, and a freed block goes only to the same pool's
+ * requests on the same stream. Afterwards its blocks stay valid, and its free memory goes elsewhere
+ * once every stream of the context has passed the release. */
+
+/* Chosen by the application. Two zeros stand for no pool. */
+typedef struct {
+  uint64_t first, second;
+} ebbtide_pool_id;
+
+/* Adds a reference, to a new pool if there is none with this id. */
+ebbtide_status ebbtide_pool_retain(ebbtide_runtime* runtime, ebbtide_pool_id pool);
+ebbtide_status ebbtide_pool_release(ebbtide_runtime* runtime, ebbtide_pool_id pool);
+/* Zero if there is no such pool. */
+ebbtide_status ebbtide_pool_references(ebbtide_runtime* runtime, ebbtide_pool_id pool,
+                                       uint64_t* count);
+/* As ebbtide_pool_retain, and says that a capture may begin on any stream. The runtime then records
+ * and queries no event, so blocks recorded on other streams stay pending and waits on the host
+ * fail. That lasts until ebbtide_pool_end, which keeps the reference, except while the pool's latest
+ * request came from a stream that was not being captured. A pool cannot be begun twice at once. */
+ebbtide_status ebbtide_pool_begin(ebbtide_runtime* runtime, ebbtide_pool_id pool);
+ebbtide_status ebbtide_pool_end(ebbtide_runtime* runtime, ebbtide_pool_id pool);
+/* As ebbtide_alloc, in a capture or not. The calls above for blocks apply to the result. */
+ebbtide_status ebbtide_pool_alloc(ebbtide_stream* stream, ebbtide_pool_id pool, size_t bytes,
+                                  void** block);
+/* Whether ebbtide_alloc may take the stream's free blocks in this pool instead of failing. */
+ebbtide_status ebbtide_pool_lend(ebbtide_runtime* runtime, ebbtide_pool_id pool, bool lends);
+
+/* A pool's live blocks at one moment, in no order. It does not keep them or the pool. */
+typedef struct {
+  const uint64_t* blocks;
+  size_t block_count;
+} ebbtide_checkpoint;
+
+ebbtide_status ebbtide_checkpoint_take(ebbtide_runtime* runtime, ebbtide_pool_id pool,
+                                       ebbtide_checkpoint** checkpoint);
+/* Frees the pool's live blocks and makes the checkpoint's live again, at the same addresses and
+ * with whatever is there now. If blocks were recorded on other streams, it first does
+ * ebbtide_synchronize. No other thread may use the pool meanwhile. */
+ebbtide_status ebbtide_checkpoint_restore(ebbtide_runtime* runtime,
+                                          const ebbtide_checkpoint* checkpoint);
+void ebbtide_checkpoint_destroy(ebbtide_checkpoint* checkpoint);
 
 /* ---- Figures ---- */
 
@@ -117,6 +173,22 @@ typedef struct {
 } ebbtide_stats;
 
 ebbtide_status ebbtide_get_stats(ebbtide_runtime* runtime, ebbtide_stats* stats);
+
+/* The present amount is added - removed. */
+typedef struct {
+  uint64_t added, removed, peak;
+} ebbtide_tally;
+
+typedef struct {
+  ebbtide_tally blocks, bytes, requested_bytes;
+} ebbtide_amounts;
+
+/* Running totals of allocations and frees. Small blocks are those of up to 1 MiB. */
+typedef struct {
+  ebbtide_amounts all, small, large;
+} ebbtide_tallies;
+
+ebbtide_status ebbtide_get_tallies(ebbtide_runtime* runtime, ebbtide_tallies* tallies);
 ebbtide_status ebbtide_reset_peaks(ebbtide_runtime* runtime);
 /* How much more could be allocated, given the limit and the device's free memory. */
 ebbtide_status ebbtide_available_bytes(ebbtide_runtime* runtime, uint64_t* bytes);
@@ -159,6 +231,16 @@ typedef struct {
 /* Keeps the latest `max_events` events from now on. Zero stops recording. */
 ebbtide_status ebbtide_record_history(ebbtide_runtime* runtime, size_t max_events);
 ebbtide_status ebbtide_snapshot_take(ebbtide_runtime* runtime, ebbtide_snapshot** snapshot);
+
+typedef struct {
+  ebbtide_pool_id pool;
+  uint64_t stream; /* as from ebbtide_stream_id; zero if there is none */
+} ebbtide_owner;
+
+/* An owner for each of the snapshot's blocks and events. They last as long as it does. */
+ebbtide_status ebbtide_snapshot_owners(const ebbtide_snapshot* snapshot,
+                                       const ebbtide_owner** of_blocks,
+                                       const ebbtide_owner** of_events);
 void ebbtide_snapshot_destroy(ebbtide_snapshot* snapshot);
 /* Writes a snapshot file for `ebbtide inspect` and PyTorch's viewer, whole or not at all. */
 ebbtide_status ebbtide_snapshot_save(ebbtide_runtime* runtime, const char* path);

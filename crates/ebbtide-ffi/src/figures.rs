@@ -1,7 +1,8 @@
 //! The runtime's counters.
 
-use crate::runtime::{RuntimeHandle, shared};
+use crate::runtime::{RuntimeHandle, lock, shared};
 use crate::status::{Out, Status, guarded, returning};
+use crate::table::Tallies;
 
 macro_rules! stats_for_c {
     ($($field:ident),*) => {
@@ -43,9 +44,19 @@ pub extern "C" fn ebbtide_get_stats(runtime: Option<&RuntimeHandle>, stats: Out<
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_get_tallies(
+    runtime: Option<&RuntimeHandle>,
+    tallies: Out<Tallies>,
+) -> Status {
+    returning(tallies, || Ok(lock(&shared(runtime)?.blocks).tallies))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_reset_peaks(runtime: Option<&RuntimeHandle>) -> Status {
     guarded(|| {
-        shared(runtime)?.runtime.reset_peaks();
+        let shared = shared(runtime)?;
+        shared.runtime.reset_peaks();
+        lock(&shared.blocks).reset_peaks();
         Ok(())
     })
 }

@@ -8,7 +8,10 @@
 
 mod blocks;
 mod figures;
+mod peers;
+mod pools;
 mod runtime;
 mod snapshot;
 mod status;
 mod stream;
+mod table;

@@ -1,24 +1,40 @@
 //! Opening a runtime, and the calls on it as a whole.
 
-use std::ffi::c_char;
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use ebbtide::{BackendKind, Buffer, Error, Result, Runtime, Settings};
-use foldhash::HashMap;
+use ebbtide::{BackendKind, Error, Result, Runtime, Settings, plug_in};
 
+use crate::peers::Peers;
+use crate::pools::Pools;
 use crate::status::{Out, Status, destroy, guarded, present, returning, text};
+use crate::table::Table;
 
 /// `ebbtide_runtime`
 pub struct RuntimeHandle(Arc<Shared>);
 
 /// What a runtime's handle and its streams' handles keep alive.
 pub struct Shared {
-    /// The buffer behind each block that C holds, by address.
-    pub blocks: Mutex<HashMap<u64, Buffer<u8>>>,
+    pub blocks: Mutex<Table>,
+    pub pools: Pools,
+    pub peers: Peers,
     /// The history's times count from here.
     pub history_began: Mutex<SystemTime>,
     pub runtime: Runtime,
+}
+
+impl RuntimeHandle {
+    pub fn new(runtime: Runtime) -> Self {
+        Self(Arc::new(Shared {
+            blocks: Mutex::default(),
+            pools: Pools::default(),
+            peers: Peers::default(),
+            history_began: Mutex::new(SystemTime::now()),
+            runtime,
+        }))
+    }
 }
 
 pub fn shared(handle: Option<&RuntimeHandle>) -> Result<&Arc<Shared>> {
@@ -44,12 +60,7 @@ pub unsafe extern "C" fn ebbtide_open(
         let backend: BackendKind = present(backend, "the backend")?.parse()?;
         let runtime =
             Runtime::builder().backend(backend).device(device).settings(settings).open()?;
-        let shared = Shared {
-            blocks: Mutex::default(),
-            history_began: Mutex::new(SystemTime::now()),
-            runtime,
-        };
-        Ok(Box::new(RuntimeHandle(Arc::new(shared))))
+        Ok(Box::new(RuntimeHandle::new(runtime)))
     })
 }
 
@@ -63,13 +74,33 @@ pub unsafe extern "C" fn ebbtide_check_settings(settings: *const c_char) -> Stat
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_settings_warnings(
+    settings: *const c_char,
+    warnings: Out<*const c_char>,
+) -> Status {
+    thread_local! {
+        static LATEST: RefCell<CString> = RefCell::default();
+    }
+    returning(warnings, || {
+        // SAFETY: the crate's contract on strings.
+        let lines = plug_in::warnings(unsafe { parse_settings(settings) }?)?;
+        LATEST.set(CString::new(lines.join("\n")).unwrap_or_default());
+        Ok(LATEST.with_borrow(|text| text.as_ptr()))
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_close(runtime: Option<Box<RuntimeHandle>>) {
     destroy(runtime);
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_synchronize(runtime: Option<&RuntimeHandle>) -> Status {
-    guarded(|| shared(runtime)?.runtime.synchronize())
+    guarded(|| {
+        let shared = shared(runtime)?;
+        shared.peers.wait()?;
+        shared.runtime.synchronize()
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -79,7 +110,21 @@ pub extern "C" fn ebbtide_reserve(runtime: Option<&RuntimeHandle>, bytes: u64) -
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_trim(runtime: Option<&RuntimeHandle>) -> Status {
-    guarded(|| shared(runtime)?.runtime.trim().map(drop))
+    guarded(|| {
+        let shared = shared(runtime)?;
+        shared.peers.collect();
+        shared.runtime.trim().map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_set_limit(runtime: Option<&RuntimeHandle>, bytes: u64) -> Status {
+    guarded(|| {
+        let runtime = &shared(runtime)?.runtime;
+        let asked = (bytes != u64::MAX).then_some(bytes);
+        runtime.set_limit(asked.into_iter().chain(plug_in::limit(runtime.settings())).min());
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

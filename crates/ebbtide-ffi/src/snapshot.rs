@@ -6,17 +6,20 @@ use std::time::{Duration, SystemTime};
 use ebbtide::{Action, Error, HistoryOptions};
 use ebbtide_trace::Recording;
 
+use crate::pools::Owner;
 use crate::runtime::{RuntimeHandle, lock, shared};
 use crate::status::{Out, Status, destroy, guarded, present, returning, text};
 
-/// `ebbtide_snapshot`, followed by the owners of its arrays, which C does not see.
+/// `ebbtide_snapshot`, followed by what C does not see.
 #[repr(C)]
 pub struct Snapshot {
     blocks: *const Block,
     block_count: usize,
     events: *const Event,
     event_count: usize,
-    owners: (Vec<Block>, Vec<Event>),
+    arrays: (Vec<Block>, Vec<Event>),
+    block_owners: Vec<Owner>,
+    event_owners: Vec<Owner>,
 }
 
 /// `ebbtide_block`
@@ -82,13 +85,39 @@ pub extern "C" fn ebbtide_snapshot_take(
             taken.segments.iter().flat_map(|segment| &segment.blocks).map(block_for_c).collect();
         let mut events = Vec::with_capacity(taken.events.len());
         taken.events.iter().for_each(|event| push_event(&mut events, event, began));
+        let block_owners = taken.segments.iter().flat_map(|segment| {
+            let silo = shared.pools.owner_of_pool(&segment.pool);
+            let unpooled =
+                |block: &ebbtide::Block| Owner { stream: block.stream, ..Owner::default() };
+            segment.blocks.iter().map(move |block| silo.unwrap_or(unpooled(block)))
+        });
+        let event_owners = events.iter_mut().map(|event| {
+            let owner = shared.pools.owner_of_stream(event.stream);
+            event.stream = owner.stream;
+            owner
+        });
         Ok(Box::new(Snapshot {
+            block_owners: block_owners.collect(),
+            event_owners: event_owners.collect(),
             blocks: blocks.as_ptr(),
             block_count: blocks.len(),
             events: events.as_ptr(),
             event_count: events.len(),
-            owners: (blocks, events),
+            arrays: (blocks, events),
         }))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_snapshot_owners(
+    snapshot: Option<&Snapshot>,
+    of_blocks: Out<*const Owner>,
+    of_events: Out<*const Owner>,
+) -> Status {
+    returning(of_blocks, || {
+        let snapshot = present(snapshot, "the snapshot")?;
+        present(of_events, "the result pointer")?.write(snapshot.event_owners.as_ptr());
+        Ok(snapshot.block_owners.as_ptr())
     })
 }
 

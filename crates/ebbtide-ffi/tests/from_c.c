@@ -156,6 +156,103 @@ static void a_snapshot_has_the_blocks_and_the_events(void) {
   FAILS(ebbtide_snapshot_save(runtime, path), EBBTIDE_FAILED, "absent");
 }
 
+static void warnings_name_a_size_with_no_unit(void) {
+  const char* warnings;
+  OK(ebbtide_settings_warnings("limit:1GiB", &warnings));
+  CHECK(strcmp(warnings, "") == 0);
+  OK(ebbtide_settings_warnings("headroom:70", &warnings));
+  CHECK(strstr(warnings, "`headroom` is \"70\", which counts as bytes"));
+  FAILS(ebbtide_settings_warnings("limit:much", &warnings), EBBTIDE_INVALID_ARGUMENT, "much");
+}
+
+static void the_limit_can_change_but_never_exceeds_the_setting(void) {
+  void *kept = allocate(first, 32 * MIB), *block;
+  OK(ebbtide_set_limit(runtime, 48 * MIB));
+  FAILS(ebbtide_alloc(first, 32 * MIB, &block), EBBTIDE_OUT_OF_MEMORY, "limit of 48.00 MiB");
+  OK(ebbtide_set_limit(runtime, EBBTIDE_NO_LIMIT));
+  OK(ebbtide_free(runtime, allocate(first, 32 * MIB)));
+  FAILS(ebbtide_alloc(first, 240 * MIB, &block), EBBTIDE_OUT_OF_MEMORY, "limit of 256.00 MiB");
+  OK(ebbtide_free(runtime, kept));
+}
+
+static void tallies_keep_totals_and_peaks_by_size(void) {
+  ebbtide_tallies tallies;
+  OK(ebbtide_free(runtime, allocate(first, MIB + 1)));
+  allocate(first, 100);
+  allocate(first, MIB);
+  OK(ebbtide_get_tallies(runtime, &tallies));
+  CHECK(tallies.all.blocks.added == 3 && tallies.all.blocks.peak == 2);
+  CHECK(tallies.small.bytes.added == MIB + 256 && tallies.small.bytes.removed == 0);
+  CHECK(tallies.small.requested_bytes.peak == MIB + 100);
+  CHECK(tallies.large.bytes.removed == MIB + 256 && tallies.large.blocks.peak == 1);
+  OK(ebbtide_reset_peaks(runtime));
+  OK(ebbtide_get_tallies(runtime, &tallies));
+  CHECK(tallies.large.blocks.peak == 0 && tallies.all.bytes.peak == stats().live_bytes);
+}
+
+static void a_pool_keeps_its_memory_and_goes_back_to_a_checkpoint(void) {
+  const ebbtide_pool_id pool = {0, 7};
+  ebbtide_checkpoint* checkpoint;
+  ebbtide_snapshot* snapshot;
+  const ebbtide_owner *of_blocks, *of_events;
+  uint64_t references, stream;
+  void* block;
+  FAILS(ebbtide_pool_alloc(first, pool, MIB, &block), EBBTIDE_INVALID_ARGUMENT, "(0, 7) does not");
+  OK(ebbtide_record_history(runtime, 100));
+  OK(ebbtide_pool_retain(runtime, pool));
+  OK(ebbtide_pool_begin(runtime, pool));
+  FAILS(ebbtide_pool_begin(runtime, pool), EBBTIDE_INVALID_ARGUMENT, "already recording");
+  OK(ebbtide_pool_alloc(second, pool, MIB, &block));
+  OK(ebbtide_pool_end(runtime, pool));
+  FAILS(ebbtide_pool_end(runtime, pool), EBBTIDE_INVALID_ARGUMENT, "not recording");
+  OK(ebbtide_pool_lend(runtime, pool, false));
+  OK(ebbtide_pool_references(runtime, pool, &references));
+  CHECK(references == 2);
+
+  OK(ebbtide_stream_id(second, &stream));
+  OK(ebbtide_snapshot_take(runtime, &snapshot));
+  OK(ebbtide_snapshot_owners(snapshot, &of_blocks, &of_events));
+  CHECK(snapshot->block_count == 2 && snapshot->event_count == 2);
+  CHECK(of_blocks[1].pool.second == 7 && of_blocks[1].stream == stream);
+  CHECK(of_events[1].pool.second == 7 && snapshot->events[1].stream == stream);
+  ebbtide_snapshot_destroy(snapshot);
+
+  OK(ebbtide_checkpoint_take(runtime, pool, &checkpoint));
+  CHECK(checkpoint->block_count == 1 && checkpoint->blocks[0] == (uintptr_t)block);
+  memset(block, 9, MIB);
+  OK(ebbtide_free(runtime, block));
+  OK(ebbtide_pool_release(runtime, pool));
+  OK(ebbtide_synchronize(runtime));
+  OK(ebbtide_trim(runtime));
+  OK(ebbtide_checkpoint_restore(runtime, checkpoint));
+  CHECK(((char*)block)[MIB - 1] == 9 && stats().live_bytes == MIB);
+
+  OK(ebbtide_pool_release(runtime, pool));
+  FAILS(ebbtide_pool_release(runtime, pool), EBBTIDE_INVALID_ARGUMENT, "does not exist");
+  OK(ebbtide_pool_retain(runtime, pool));
+  FAILS(ebbtide_checkpoint_restore(runtime, checkpoint), EBBTIDE_INVALID_ARGUMENT, "not the one");
+  ebbtide_checkpoint_destroy(checkpoint);
+  OK(ebbtide_free(runtime, block));
+  OK(ebbtide_synchronize(runtime));
+  CHECK(stats().reserved_bytes == 0);
+}
+
+static void a_block_outlives_its_free_until_another_runtime_s_stream_has_passed(void) {
+  ebbtide_runtime* other;
+  ebbtide_stream* peer;
+  void* block = allocate(first, MIB);
+  OK(ebbtide_open("host", 0, "limit:16MiB", &other));
+  OK(ebbtide_stream_create(other, &peer));
+  FAILS(ebbtide_record_peer_stream(other, peer, block), EBBTIDE_INVALID_ARGUMENT, "not a live");
+  OK(ebbtide_record_peer_stream(runtime, peer, block));
+  OK(ebbtide_free(runtime, block));
+  CHECK(stats().live_bytes == MIB);
+  OK(ebbtide_synchronize(runtime));
+  CHECK(stats().live_bytes == 0);
+  ebbtide_stream_destroy(peer);
+  ebbtide_close(other);
+}
+
 static void* fill_and_check(void* stream) {
   int mark = stream == first ? 1 : 2;
   for (size_t i = 1; i <= 2000; ++i) {
@@ -198,6 +295,11 @@ int main(int argc, char** argv) {
   run(misuse_is_an_error_that_names_its_cause);
   run(an_untracked_stream_reuses_its_own_block_at_once);
   run(a_snapshot_has_the_blocks_and_the_events);
+  run(warnings_name_a_size_with_no_unit);
+  run(the_limit_can_change_but_never_exceeds_the_setting);
+  run(tallies_keep_totals_and_peaks_by_size);
+  run(a_pool_keeps_its_memory_and_goes_back_to_a_checkpoint);
+  run(a_block_outlives_its_free_until_another_runtime_s_stream_has_passed);
   run(threads_share_a_runtime);
   return 0;
 }

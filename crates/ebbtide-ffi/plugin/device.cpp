@@ -21,9 +21,18 @@ void check(ebbtide_status status) {
   }
 }
 
-Device::Device(int index, const std::string& settings) {
-  check(ebbtide_open("cuda", index, settings.c_str(), &runtime_));
+void warn_on(ebbtide_status status) {
+  if (status != EBBTIDE_OK) TORCH_WARN("ebbtide: ", ebbtide_last_error());
 }
+
+static ebbtide_runtime* open_runtime(int index, const std::string& settings) {
+  ebbtide_runtime* runtime = nullptr;
+  check(ebbtide_open("cuda", index, settings.c_str(), &runtime));
+  return runtime;
+}
+
+Device::Device(int index, const std::string& settings)
+    : runtime_(open_runtime(index, settings)), pools_(runtime_) {}
 
 ebbtide_stats Device::stats() const {
   ebbtide_stats stats;
@@ -32,11 +41,13 @@ ebbtide_stats Device::stats() const {
 }
 
 ebbtide_status Device::allocate(cudaStream_t stream, size_t bytes, void** block) {
-  return ebbtide_alloc(attached(stream)->allocating.get(), bytes, block);
+  return pools_.allocate(attached(stream)->allocating.get(), stream, bytes, block);
 }
 
-void Device::record_stream(cudaStream_t stream, void* block) {
-  check(ebbtide_record_stream(attached(stream)->recording.get(), block));
+void Device::record_stream(cudaStream_t stream, const Device& owner, void* block) {
+  const Stream user = attached(stream);
+  check(&owner == this ? ebbtide_record_stream(user->recording.get(), block)
+                       : ebbtide_record_peer_stream(owner.runtime_, user->recording.get(), block));
 }
 
 void Device::detach(cudaStream_t stream) {

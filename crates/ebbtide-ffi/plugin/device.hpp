@@ -9,10 +9,13 @@
 #include <string>
 #include <unordered_map>
 
+#include "pools.hpp"
+
 namespace ebbtide {
 
 // Throws the PyTorch exception for a failed call. Rust has returned by now, so nothing unwinds it.
 void check(ebbtide_status status);
+void warn_on(ebbtide_status status);
 
 // Never destroyed: tensors are still freed while the interpreter shuts down.
 class Device {
@@ -20,10 +23,11 @@ class Device {
   Device(int index, const std::string& settings);
 
   ebbtide_runtime* runtime() const { return runtime_; }
+  Pools& pools() { return pools_; }
   ebbtide_stats stats() const;
 
   ebbtide_status allocate(cudaStream_t stream, size_t bytes, void** block);
-  void record_stream(cudaStream_t stream, void* block);
+  void record_stream(cudaStream_t stream, const Device& owner, void* block);
   void detach(cudaStream_t stream);
 
   // PyTorch's handle for each stream number in a snapshot.
@@ -42,7 +46,8 @@ class Device {
   using Stream = std::shared_ptr<const Wrappers>;
   Stream attached(cudaStream_t stream);
 
-  ebbtide_runtime* runtime_ = nullptr;
+  ebbtide_runtime* const runtime_;
+  Pools pools_;
   mutable std::shared_mutex mutex_;
   std::unordered_map<cudaStream_t, Stream> streams_;
 };

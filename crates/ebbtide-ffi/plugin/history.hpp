@@ -12,8 +12,6 @@
 
 namespace ebbtide {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
-
 class History {
  public:
   using Stack = std::shared_ptr<c10::GatheredContext>;
@@ -25,13 +23,17 @@ class History {
     std::vector<caching::TraceEntry::Action> skipped;
   };
 
-  void configure(Options options);
+  // Returns whether a new history begins, or none. Otherwise the present one goes on.
+  bool configure(Options options, bool clear);
   bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
   size_t max_events() const;
 
   // Gathering a stack takes the GIL, so the caller must hold no lock.
+  Stack gather(caching::RecordContext least) const;
   void allocated(void* block);
   void freeing(void* block);
+  // One call took a GPU's count of released pages from `before` to `after`.
+  void released(c10::DeviceIndex index, uint64_t before, uint64_t after, Stack stack);
 
   void append(c10::DeviceIndex index, const Device& device, bool with_events,
               caching::SnapshotInfo& into) const;
@@ -42,19 +44,25 @@ class History {
     Stack stack;
   };
   using Calls = std::deque<Call>;
+  struct Taken;
+  struct Release {
+    c10::DeviceIndex device;
+    uint64_t before, after;
+    Stack stack;
+  };
 
-  Stack gather(caching::RecordContext least) const;
+  Stack stack_of_release(c10::DeviceIndex index, uint64_t number) const;
   void remember(Calls& calls, void* block, Stack stack);
-  void append_segments(c10::DeviceIndex index, const ebbtide_snapshot& snapshot,
+  void append_segments(c10::DeviceIndex index, const Taken& taken,
                        std::vector<caching::SegmentInfo>& into) const;
-  std::vector<caching::TraceEntry> events(c10::DeviceIndex index, const Device& device,
-                                          const ebbtide_snapshot& snapshot) const;
+  std::vector<caching::TraceEntry> events(c10::DeviceIndex index, const Taken& taken) const;
 
   std::atomic<bool> enabled_ = false;
   mutable std::mutex mutex_;
   Options options_;
   std::unordered_map<uint64_t, Stack> live_;
   Calls allocations_, frees_;
+  std::deque<Release> releases_;
 };
 
 }  // namespace ebbtide

@@ -2,54 +2,55 @@
 // NotImplementedError, since doing nothing would let memory be reused while it is still in use.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/core/AllocatorConfig.h>
+#include <c10/util/env.h>
+#include <torch/headeronly/version.h>
 
-#include "history.hpp"
+#include "pools.hpp"
+
+#define EBBTIDE_TORCH_FROM(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace ebbtide {
 
+[[noreturn]] inline void refuse(const char* what) {
+  C10_THROW_ERROR(NotImplementedError,
+                  c10::str("ebbtide does not support ", what,
+                           ". Run without ebbtide to use PyTorch's allocator."));
+}
+
 class Refusals : public caching::CUDAAllocator {
-  using Index = c10::DeviceIndex;
-  using Pool = c10::MempoolId_t;
-  using State = std::shared_ptr<caching::AllocatorState>;
-
-  static constexpr auto kGraphs = "CUDA graphs or memory pools";
   static constexpr auto kIpc = "sharing CUDA tensors between processes (IPC)";
-
-  [[noreturn]] static void refuse(const char* what) {
-    C10_THROW_ERROR(NotImplementedError,
-                    c10::str("ebbtide does not support ", what,
-                             ". Remove ebbtide.install() to use PyTorch's allocator."));
-  }
+  // From 2.14 a process group may listen for segments without having been asked to.
+  static constexpr bool kNcclAlwaysListens = EBBTIDE_TORCH_FROM(14);
 
  public:
-  void beginAllocateToPool(Index, Pool, std::function<bool(cudaStream_t)>) override {
-    refuse(kGraphs);
+  Refusals() {
+    // As is true of ebbtide's, and NCCL's listener then leaves the cache's segments alone.
+    if (kNcclAlwaysListens) c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
   }
-  void createOrIncrefPool(Index, Pool, std::shared_ptr<CUDAAllocator>) override { refuse(kGraphs); }
-  void setUseOnOOM(Index, Pool, bool) override { refuse(kGraphs); }
-  State getCheckpointState(Index, Pool) override { refuse(kGraphs); }
-  caching::CheckpointDelta setCheckpointPoolState(Index, State) override { refuse(kGraphs); }
-  // Destructors call these two, and no pool can exist.
-  void endAllocateToPool(Index, Pool) override {}
-  void releasePool(Index, Pool) override {}
 
   caching::ShareableHandle shareIpcHandle(void*) override { refuse(kIpc); }
   std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse(kIpc); }
   void* getBaseAllocation(void*, size_t*) override { refuse(kIpc); }
 
-  // NCCL's hooks would register pages that later move.
+  // NCCL's listener registers segments, whose pages would later move. It acts on those that it has
+  // just seen in a snapshot, and on whole segments' events, of which ebbtide has none to tell.
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
-    refuse("registering its memory with NCCL (TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK)");
+    if (!kNcclAlwaysListens ||
+        c10::utils::check_env("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK") == true ||
+        !c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments()) {
+      refuse("registering its memory with NCCL (TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK)");
+    }
+    for (const auto& segment : snapshot({0, 0}, false).segments) {
+      if (segment.owner_private_pool_id == c10::MempoolId_t{0, 0}) continue;
+      refuse(
+          "making the first NCCL communicator while a graph or a MemPool has memory, unless "
+          "TORCH_DIST_USE_NCCL2=0 is set");
+    }
   }
 
-  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(Index) override {
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(c10::DeviceIndex) override {
     refuse("listing segments by stream, since all streams share its memory");
-  }
-
-  bool isEnabled() const override { return true; }
-  void enable(bool value) override {
-    if (!value) refuse("turning the cache off");
   }
 };
 

@@ -2,19 +2,24 @@
 
 import ebbtide
 ebbtide.install()  # before the first use of CUDA
+
+Or run the program with `python -m ebbtide`.
 """
 
 import os
 import warnings
-from typing import NoReturn
-
-import torch
+from typing import TYPE_CHECKING
 
 from ._native import BUDGET_OFF, Plugin
+
+# `python -m ebbtide` runs this file, and should not pay for importing PyTorch twice.
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["detach_stream", "install", "set_pending_budget", "stats"]
 
 TESTED_TORCH_SERIES = "2.11"
+_KNOWN_TORCH_SERIES = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 _plugin: Plugin | None = None
 _settings = ""
@@ -27,6 +32,8 @@ def install(*, allow_untested_torch: bool = False, **settings: str | int) -> Non
     `install(limit="70GiB", pending_budget="off")`. A bad one raises ValueError.
     Calling again with the same settings does nothing.
     """
+    import torch
+
     global _plugin, _settings
     text = _settings_text(settings)
     if _plugin is not None:
@@ -36,22 +43,26 @@ def install(*, allow_untested_torch: bool = False, **settings: str | int) -> Non
             )
         return
     version = str(torch.__version__)
-    if not (allow_untested_torch or version.startswith(f"{TESTED_TORCH_SERIES}.")):
+    series = ".".join(version.split(".")[:2])
+    if not (allow_untested_torch or series in _KNOWN_TORCH_SERIES):
         raise RuntimeError(
-            f"ebbtide is tested with PyTorch {TESTED_TORCH_SERIES}, and this is {version}. "
+            f"ebbtide is tested with PyTorch {TESTED_TORCH_SERIES}, builds for those up to "
+            f"{_KNOWN_TORCH_SERIES[-1]}, and this is {version}. "
             "To try it anyway, call install(allow_untested_torch=True)."
         )
     if torch.cuda.is_initialized():
         raise RuntimeError("call ebbtide.install() before the first use of CUDA")
 
     plugin = Plugin(version)
-    plugin.install(text)
-    _plugin, _settings = plugin, text
-    _refuse_graphs_early()
+    # Before anything has changed, since a filter can make a warning an error.
+    for message in plugin.warnings(text):
+        warnings.warn(message, stacklevel=2)
     for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if os.environ.get(variable):
             message = f"{variable} has no effect on GPU memory under ebbtide; see EBBTIDE_CONF"
             warnings.warn(message, stacklevel=2)
+    plugin.install(text)
+    _plugin, _settings = plugin, text
 
 
 def stats(device: int | None = None) -> dict[str, int]:
@@ -74,7 +85,7 @@ def set_pending_budget(size: int | None, device: int | None = None) -> None:
     )
 
 
-def detach_stream(stream: torch.cuda.Stream) -> None:
+def detach_stream(stream: "torch.cuda.Stream") -> None:
     """Makes ebbtide forget a `torch.cuda.ExternalStream`, so that its owner can destroy it.
 
     Free the tensors that were allocated or recorded on it first.
@@ -89,6 +100,8 @@ def _installed() -> Plugin:
 
 
 def _index(device: int | None) -> int:
+    import torch
+
     current = torch.cuda.current_device()
     if device is not None and not 0 <= device < torch.cuda.device_count():
         raise ValueError(f"there is no GPU {device}")
@@ -101,18 +114,3 @@ def _settings_text(settings: dict[str, str | int]) -> str:
         if "," in pair or "\0" in pair:
             raise ValueError(f"{pair!r} is not one setting")
     return ",".join(pairs)
-
-
-def _refuse_graphs_early() -> None:
-    """The allocator refuses a capture too, but only after PyTorch has switched the
-    stream and the random generator to capturing, and PyTorch does not switch them back.
-    """
-
-    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
-        raise NotImplementedError(
-            "ebbtide does not support CUDA graphs or memory pools. "
-            "Remove ebbtide.install() to use PyTorch's allocator."
-        )
-
-    torch.cuda.graph.__enter__ = refuse  # type: ignore[method-assign, unused-ignore]
-    torch.cuda.CUDAGraph.capture_begin = refuse  # type: ignore[method-assign, unused-ignore]

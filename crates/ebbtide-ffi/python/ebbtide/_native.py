@@ -37,7 +37,7 @@ class Plugin:
             )
         self._c = ctypes.CDLL(str(path))
         self._c.ebbtide_last_error.restype = c_char_p
-        self._c.ebbtide_check_settings.argtypes = [c_char_p]
+        self._c.ebbtide_settings_warnings.argtypes = [c_char_p, POINTER(c_char_p)]
         self._c.ebbtide_get_stats.argtypes = [c_void_p, POINTER(c_uint64)]
         self._c.ebbtide_set_pending_budget.argtypes = [c_void_p, c_uint64]
         self._c.ebbtide_torch_install.argtypes = [c_char_p]
@@ -47,8 +47,16 @@ class Plugin:
         self._c.ebbtide_torch_detach_stream.argtypes = [c_int, c_void_p]
         self._c.ebbtide_torch_detach_stream.restype = c_char_p
 
+    def warnings(self, settings: str) -> list[str]:
+        """Raises ValueError for a bad setting."""
+        text = c_char_p()
+        status = self._c.ebbtide_settings_warnings(
+            settings.encode(), ctypes.byref(text)
+        )
+        self._check(status, ValueError)
+        return (text.value or b"").decode(errors="replace").splitlines()
+
     def install(self, settings: str) -> None:
-        self._check(self._c.ebbtide_check_settings(settings.encode()), ValueError)
         _raise_on(self._c.ebbtide_torch_install(settings.encode()))
 
     def stats(self, device: int) -> dict[str, int]:

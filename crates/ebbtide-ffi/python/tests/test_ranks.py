@@ -46,8 +46,30 @@ def pipeline(rank):
     torch.cuda.synchronize()
 
 
-def test_a_pipeline_that_uses_record_stream_finishes(tmp_path):
-    command = [sys.executable, __file__, str(tmp_path / "store")]
+def captured_all_reduce(rank):
+    """The second graph's pool is made after the first one's pages have gone back."""
+    source = torch.ones(WORDS, device="cuda")
+    dist.all_reduce(source.clone())
+    for _ in range(2):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            partial = source * 2
+            reducing = dist.all_reduce(partial, async_op=True)
+            meanwhile = source + 1
+            reducing.wait()
+            result = partial + meanwhile
+            del partial, meanwhile, reducing
+        for step in range(3):
+            source.fill_(step + rank)
+            torch.cuda.empty_cache()
+            graph.replay()
+            assert result.eq(2 * (2 * step + 1) + step + rank + 1).all()
+        del graph, result
+
+
+@pytest.mark.parametrize("job", ["pipeline", "captured_all_reduce"])
+def test_a_job_finishes_with_the_right_results(tmp_path, job):
+    command = [sys.executable, __file__, job, str(tmp_path / "store")]
     ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     try:
         assert [rank.wait(timeout=60) for rank in ranks] == [0, 0]
@@ -57,7 +79,7 @@ def test_a_pipeline_that_uses_record_stream_finishes(tmp_path):
 
 
 if __name__ == "__main__":
-    store, rank = sys.argv[1], int(sys.argv[2])
+    job, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
     # NCCL accepts two ranks on a GPU if it takes them for two hosts.
     os.environ.update(
         NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
@@ -67,5 +89,5 @@ if __name__ == "__main__":
     dist.init_process_group(
         "nccl", f"file://{store}", timeout=timeout, world_size=2, rank=rank
     )
-    pipeline(rank)
+    globals()[job](rank)
     dist.destroy_process_group()

@@ -23,8 +23,11 @@ LOOP_ALLOCATORS = ("pytorch", "ebbtide")
 MODEL_PACKAGES = {
     "resnet50": "torchvision",
     "llama": "transformers.models.llama.modeling_llama",
+    "graphed_training": "torchvision",
+    "compiled_llama": "transformers.models.llama.modeling_llama",
 }
 JOBS = (*MODEL_PACKAGES, "record_stream")
+DEFAULT_JOBS = ("resnet50", "llama", "record_stream")
 
 Figures = dict[str, Any]
 
@@ -156,7 +159,7 @@ def positive(text: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=DEFAULT_JOBS)
     parser.add_argument(
         "--rounds", type=positive, default=3, help="timed runs of each model"
     )

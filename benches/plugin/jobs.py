@@ -22,6 +22,8 @@ LLAMA_REQUESTS = (
     (24, 768),
 )  # Batch and prompt length.
 LLAMA_NEW_TOKENS = 10
+COMPILED_NEW_TOKENS = 128
+GRAPHED_STEPS = 20
 
 
 def resnet50() -> Pass:
@@ -47,9 +49,50 @@ def resnet50() -> Pass:
     return train
 
 
-def llama() -> Pass:
-    """Generates greedily from a Llama of 1.1 billion random weights, at several prompt shapes."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def graphed_training() -> Pass:
+    """Replays a whole training step of the same ResNet as one graph."""
+    import torchvision
+
+    model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    images = torch.randn(128, 224, 224, 3, device="cuda").permute(0, 3, 1, 2)
+    labels = torch.randint(1000, (len(images),), device="cuda")
+
+    def step() -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+
+    def train() -> list[torch.Tensor]:
+        losses = []
+        for _ in range(GRAPHED_STEPS):
+            images.normal_()
+            graph.replay()
+            losses.append(loss.clone())
+        # This also keeps alive all that the graph reads and writes.
+        momentum = optimizer.state[model.fc.weight]["momentum_buffer"]
+        return [*losses, labels, momentum, model.conv1.weight, model.fc.weight]
+
+    return train
+
+
+def llama(compiled: bool = False) -> Pass:
+    """Generates greedily from a Llama of 1.1 billion random weights, at several prompt shapes.
+
+    If `compiled`, it has a static cache and decodes under torch.compile's CUDA graphs.
+    """
+    from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
     shape = {
         "hidden_size": 2048,
@@ -61,6 +104,11 @@ def llama() -> Pass:
     }
     config = LlamaConfig.from_dict(shape)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if compiled:
+        model.generation_config.cache_implementation = "static"
+        model.generation_config.compile_config = CompileConfig(mode="reduce-overhead")
+    requests = LLAMA_REQUESTS[:1] if compiled else LLAMA_REQUESTS
+    new_tokens = COMPILED_NEW_TOKENS if compiled else LLAMA_NEW_TOKENS
 
     # cuDNN's attention compiles a kernel for each new length, which would drown all else.
     @sdpa_kernel(
@@ -68,26 +116,33 @@ def llama() -> Pass:
     )
     def generate() -> list[torch.Tensor]:
         results = []
-        for request in LLAMA_REQUESTS:
+        for request in requests:
             prompts = torch.randint(3, config.vocab_size, request, device="cuda")
             output = model.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),
                 do_sample=False,
-                min_new_tokens=LLAMA_NEW_TOKENS,
-                max_new_tokens=LLAMA_NEW_TOKENS,
+                min_new_tokens=new_tokens,
+                max_new_tokens=new_tokens,
                 pad_token_id=0,
                 return_dict_in_generate=True,
                 output_logits=True,
             )
-            results += [output.sequences, output.logits[-1]]
+            results += [output.sequences]
+            # The compiler picks kernels by timing them, so only the tokens are sure to repeat.
+            results += [] if compiled else [output.logits[-1]]
             del output
         return results
 
     return generate
 
 
-MODELS = {"resnet50": resnet50, "llama": llama}
+MODELS: dict[str, Callable[[], Pass]] = {
+    "resnet50": resnet50,
+    "llama": llama,
+    "graphed_training": graphed_training,
+    "compiled_llama": lambda: llama(compiled=True),
+}
 
 
 def describe() -> dict[str, str]:
@@ -114,6 +169,8 @@ def run_model(name: str) -> dict[str, Any]:
         digests.append(digest(results))
     stats = torch.cuda.memory_stats()
     del run_pass, results
+    # Lets go of the compiler's graphs and their pool.
+    torch.compiler.reset()
     start_afresh()
     return {
         "first_pass_s": seconds[0],

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use ebbtide::BackendKind;
 use ebbtide::sim::{Schedule, Sim};
+use ebbtide::{Action, BackendKind};
 use ebbtide_launch::{Job, Launch};
 use ebbtide_tp::{Comparison, Mode, ModeReport, Model, Precision, Report, Workload};
 
@@ -205,6 +205,29 @@ fn graphs_give_the_same_bits() {
 #[ignore = "needs a GPU"]
 fn graphs_give_the_same_bits_on_a_gpu() {
     graphs_give_the_same_bits_on(BackendKind::Cuda, 1);
+}
+
+#[test]
+fn a_graph_of_overlap_holds_a_quarter_of_a_buffer_with_collectives_on_their_own_stream() {
+    // A buffer of 16 MiB, so that a chunk is a page.
+    let mut comparison = tiny(Workload::Projection);
+    (comparison.model.hidden, comparison.model.layers) = (16, 1);
+    (comparison.tokens, comparison.precision) = (vec![1 << 18], Precision::F32);
+    (comparison.modes, comparison.graph, comparison.snapshots) = (vec![Mode::Overlap], true, true);
+    let job = job(BackendKind::Host, 2).configure(|builder| builder.set("page_size", "2MiB"));
+    let report = run(job, &comparison);
+    let overlap = &report.modes[0];
+    assert_eq!(overlap.wrong, Some(0));
+    // What is resident ends in a partly used page.
+    assert_eq!(overlap.peak_bytes_above_resident() / (2 * MIB), 2, "{report}");
+
+    let snapshot = overlap.snapshot.as_ref().unwrap();
+    let is_all_reduce =
+        |action: &Action| matches!(action, Action::Collective(id) if id.operation == "all-reduce");
+    let calls = snapshot.events.iter().filter(|event| is_all_reduce(&event.action));
+    let compute = snapshot.streams.iter().find(|stream| stream.name == "compute").unwrap();
+    let beside: Vec<_> = calls.map(|event| event.stream != compute.id).collect();
+    assert_eq!(beside, [true; 16]);
 }
 
 #[test]

@@ -130,6 +130,7 @@ DOES_NOTHING(cuDevicePrimaryCtxRelease_v2)
 DOES_NOTHING(cuEventDestroy_v2)
 DOES_NOTHING(cuEventElapsedTime_v2)
 DOES_NOTHING(cuMemSetAccess)
+DOES_NOTHING(cuStreamDestroy_v2)
 DOES_NOTHING(cuStreamWaitValue32_v2)
 int cuDriverGetVersion(int* version) { return give(version, 13020); }
 int cuGetErrorString(int, const char** text) { return give(text, "the stand-in refused a call"); }
@@ -149,6 +150,7 @@ int cuCtxGetCurrent(size_t* context) { return give(context, current + 1); }
 int cuCtxSetCurrent(size_t context) { return give(&current, context - 1); }
 int cuCtxRecordEvent(size_t context) { return ruin_captures(__func__, context - 1); }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return exchange_mode(mode); }
+int cuStreamCreate(Stream** stream) { return make_stream(stream); }
 int cuStreamGetCtx(Stream* stream, size_t* context) {
   return give(context, (is_made(stream) ? stream->gpu : current) + 1);
 }

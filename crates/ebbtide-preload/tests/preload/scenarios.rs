@@ -22,6 +22,7 @@ scenarios! {
     a_handle_that_comes_back: "", "";
     random_steps: "", "";
     random_steps_in_threads: "idle_release:5ms", "";
+    random_steps_in_threads_within_160_mib: "limit:160M,idle_release:5ms", "";
     a_capture: "", "freed during a capture";
     two_gpus: "", "";
 

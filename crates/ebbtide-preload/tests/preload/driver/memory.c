@@ -18,7 +18,9 @@ typedef struct {
 
 typedef struct {
     size_t bytes;
-    int gpu, mappings, use_count;
+    // The memory lasts for as long as its handle or any mapping.
+    int references;
+    int gpu, use_count;
     Use *uses;
 } Page;
 
@@ -106,21 +108,24 @@ int cuMemCreate(uint64_t *handle, size_t bytes, const void *properties, uint64_t
     forbid_in_capture();
     if (!take(current->gpu, bytes)) return OUT_OF_MEMORY;
     Page *page = malloc(sizeof(Page));
-    *page = (Page){.bytes = bytes, .gpu = current->gpu};
+    *page = (Page){.bytes = bytes, .references = 1, .gpu = current->gpu};
     counters[PAGE_BYTES] += bytes;
     if (counters[PAGE_BYTES] > counters[PEAK_PAGE_BYTES])
         counters[PEAK_PAGE_BYTES] = counters[PAGE_BYTES];
     return *handle = (uintptr_t)page, 0;
 }
 
-int cuMemRelease(uint64_t handle) {
-    CALL;
-    Page *page = (Page *)(uintptr_t)handle;
-    if (page->mappings) fault("a mapped page was released");
+static int let_go(Page *page) {
+    if (--page->references) return 0;
     taken[page->gpu] -= page->bytes;
     counters[PAGE_BYTES] -= page->bytes;
     counters[PAGES_RELEASED]++;
     return free(page->uses), free(page), 0;
+}
+
+int cuMemRelease(uint64_t handle) {
+    CALL;
+    return let_go((Page *)(uintptr_t)handle);
 }
 
 int cuMemMap(Address start, size_t bytes, size_t offset, uint64_t handle, uint64_t flags) {
@@ -128,7 +133,7 @@ int cuMemMap(Address start, size_t bytes, size_t offset, uint64_t handle, uint64
     Page *page = (Page *)(uintptr_t)handle;
     if (offset || bytes != page->bytes || mapping_at(start)) return INVALID_VALUE;
     if (mapping_count == MOST) fault("too many mappings");
-    page->mappings++;
+    page->references++;
     return mappings[mapping_count++] = (Mapping){.start = start, .page = page}, 0;
 }
 
@@ -148,8 +153,8 @@ int cuMemUnmap(Address start, size_t bytes) {
     Page *page = mapping->page;
     for (const Use *use = page->uses; use < page->uses + page->use_count; use++)
         if (use->through == start && !is_over(use)) fault("memory in use was unmapped");
-    page->mappings--;
-    return *mapping = mappings[--mapping_count], 0;
+    *mapping = mappings[--mapping_count];
+    return let_go(page);
 }
 
 static int allocate(Address *address, size_t bytes, int gpu) {

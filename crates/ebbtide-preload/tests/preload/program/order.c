@@ -147,6 +147,11 @@ static void wander_in(int threads) {
 SCENARIO(random_steps) { wander_in(1); }
 SCENARIO(random_steps_in_threads) { wander_in(4); }
 
+SCENARIO(random_steps_in_threads_within_160_mib) {
+    wander_in(4);
+    CHECK(model_count(PEAK_PAGE_BYTES) <= 160 * MIB);
+}
+
 SCENARIO(a_capture) {
     Address idle = filled(64 * MIB, LEGACY), older = filled(16 * MIB, PER_THREAD), inside;
     OK(cuMemFreeAsync(idle, LEGACY));

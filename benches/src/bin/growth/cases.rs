@@ -44,6 +44,9 @@ pub const CASES: &[Case] = &[
     case("holes of a busy stream: grow on another", 1000, growth_among_holes),
     case("unfinished ranges: use a registered pool", 64, registered_among_unfinished),
     case("aborted communicators: fill a buffer", 64, fill_after_aborts),
+    case("unfinished blocks of a cache: write another", 64, write_among_parts),
+    case("committed pages: commit and release another", 64, commit_among_pages),
+    case("host buffers: allocate and drop another", 64, pinned_among_pinned),
     case("idle streams: synchronize, for each stream", 16, synchronize_among_streams),
 ];
 
@@ -271,4 +274,33 @@ fn synchronize_among_streams(count: usize) -> Result<Cost> {
         repeat_with(|| scene.runtime.stream()).take(count - 1).collect::<Result<Vec<_>, _>>()?;
     scene.runtime.synchronize()?;
     Ok(Cost::of_call(ANY_NUMBER, || Ok(scene.runtime.synchronize()?))?.for_each_of(count))
+}
+
+fn write_among_parts(count: usize) -> Result<Cost> {
+    let scene = Scene::busy()?;
+    let (mut cache, mut next) = (scene.alloc(count * KIB)?, (0..count).cycle());
+    let mut write = || {
+        drop(cache.blocks_on(&scene.stream, KIB, &[], next.next().as_slice())?);
+        Ok(scene.stream.fence().map(drop)?)
+    };
+    repeat(count, &mut write)?;
+    Cost::of_call(8192, write)
+}
+
+fn commit_among_pages(count: usize) -> Result<Cost> {
+    let scene = Scene::idle()?;
+    let mut cache = scene.stream.growable::<u8>(4 * count * MIB)?;
+    (0..count).try_for_each(|page| cache.commit(4 * page * MIB..=4 * page * MIB))?;
+    Cost::of_call(ANY_NUMBER, || {
+        cache.commit(2 * MIB..3 * MIB)?;
+        Ok(cache.release(2 * MIB..3 * MIB)?)
+    })
+}
+
+fn pinned_among_pinned(count: usize) -> Result<Cost> {
+    let scene = Scene::busy()?;
+    let pinned = || scene.runtime.pinned::<u8>(KIB);
+    let all = repeat_with(pinned).take(2 * count).collect::<Result<Vec<_>, _>>()?;
+    let _between_holes: Vec<_> = all.into_iter().step_by(2).collect();
+    Cost::of_call(ANY_NUMBER, || Ok(pinned().map(drop)?))
 }

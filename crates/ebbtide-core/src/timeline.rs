@@ -200,8 +200,9 @@ impl Timeline {
             return Some(work);
         }
         let line = &self.lines[stream.index()];
-        let before = line.fences.iter().take_while(|fence| !self.slots[fence.1].clock.covers(work));
-        let last_before = before.last().map_or(self.host[stream.index()], |fence| fence.0);
+        let before = line.fences.partition_point(|fence| !self.slots[fence.1].clock.covers(work));
+        let last_before = before.checked_sub(1).map(|last| line.fences[last].0);
+        let last_before = last_before.unwrap_or(self.host[stream.index()]);
         line.clock.covers(work).then_some(Stamp { stream, epoch: last_before + 1 })
     }
 

@@ -56,7 +56,7 @@ pub use account::{Account, AccountLine, Budget};
 pub use backend::books::AccountBasis;
 pub use backend::cuda::public as cuda;
 pub use buffer::{Buffer, GrowableBuffer, Readable, View, ViewMut, Writable};
-pub use comm::*;
+pub use comm::{Communicator, Finished, Group, InFlight, Registration};
 pub use comm_id::CommId;
 pub use cudarc;
 pub use device::{BackendKind, Device};
@@ -64,7 +64,7 @@ pub use ebbtide_core::{
     Action, Block, BlockState, CollectiveId, Event, Holder, Origin, PoolStats, PressureCause,
     Segment, Snapshot, Stats, StreamInfo, Trimmed, Usage,
 };
-pub use element::*;
+pub use element::{DType, Element, F8E4M3, F8E5M2, Reduce};
 pub use error::{CollectiveError, Error, FailureCause, Refused, Result};
 pub use eviction::Evictor;
 pub use fence::{Fence, Reached};

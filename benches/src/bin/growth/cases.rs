@@ -43,6 +43,7 @@ pub const CASES: &[Case] = &[
     case("live buffers: sleep and wake another pool", 1000, sleep_among_live),
     case("holes of a busy stream: grow on another", 1000, growth_among_holes),
     case("unfinished ranges: use a registered pool", 64, registered_among_unfinished),
+    case("queued calls: abort, for each call", 64, abort_among_calls),
     case("aborted communicators: fill a buffer", 64, fill_after_aborts),
     case("unfinished blocks of a cache: write another", 64, write_among_parts),
     case("committed pages: commit and release another", 64, commit_among_pages),
@@ -303,4 +304,17 @@ fn pinned_among_pinned(count: usize) -> Result<Cost> {
     let all = repeat_with(pinned).take(2 * count).collect::<Result<Vec<_>, _>>()?;
     let _between_holes: Vec<_> = all.into_iter().step_by(2).collect();
     Cost::of_call(ANY_NUMBER, || Ok(pinned().map(drop)?))
+}
+
+fn abort_among_calls(count: usize) -> Result<Cost> {
+    let scene = Scene::busy()?;
+    let (comm, mut x, _held) = (scene.communicator()?, scene.alloc(KIB)?, scene.stream.hold()?);
+    repeat(count, || {
+        Ok(comm.all_reduce(&scene.stream, &mut x, Reduce::Sum)?.wait(&scene.stream).map(drop)?)
+    })?;
+    let abort = || {
+        comm.abort();
+        Ok(())
+    };
+    Ok(Cost::of_call(1, abort)?.for_each_of(count))
 }

@@ -32,7 +32,10 @@ pub(super) struct Reach(HashMap<StreamId, Vec<Range<u64>>>);
 impl Reach {
     /// The host must not have seen any of `failed` finish.
     pub fn of(timeline: &Timeline, failed: &[Stamp]) -> Self {
-        let mut reach = Self::default();
+        // What follows a stream's later work follows its first too.
+        let (mut reach, mut failed) = (Self::default(), failed.to_vec());
+        failed.sort_unstable_by_key(|work| (work.stream, work.epoch));
+        failed.dedup_by_key(|work| work.stream);
         for stream in timeline.streams() {
             let followers = failed.iter().filter_map(|&work| timeline.first_after(stream, work));
             followers.min_by_key(|work| work.epoch).into_iter().for_each(|work| reach.begin(work));

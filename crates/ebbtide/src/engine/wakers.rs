@@ -14,10 +14,13 @@ use crate::{Result, lock};
 /// How long one look at all the awaited streams may take.
 const TICK: Duration = Duration::from_micros(200);
 
+/// What wakes it, and since when it has waited.
+type Task = (Waker, Instant);
+
 #[derive(Default)]
 pub(super) struct Wakers {
     /// For each stream, by epoch and then by number.
-    waiting: BTreeMap<StreamId, BTreeMap<(u64, u64), (Waker, Instant)>>,
+    waiting: BTreeMap<StreamId, BTreeMap<(u64, u64), Task>>,
     numbers_given: u64,
     /// Tells the thread that there is work again.
     bell: Option<mpsc::Sender<()>>,

@@ -55,6 +55,9 @@ impl Runtime {
     /// the account's line `name`. Wrap a library's set-up and first calls in it.
     ///
     /// Scopes may nest; the innermost pays. What another thread takes meanwhile is charged too.
+    /// Memory freed outside every scope comes off the unattributed line first, and then off the last
+    /// names. After 256 names, new ones share a line.
+    ///
     /// On CUDA it asks NVML twice, so keep it off the hot path. Elsewhere it only runs `work`.
     ///
     /// ```no_run

@@ -50,7 +50,7 @@ pub struct AccountLine {
 #[non_exhaustive]
 pub struct Budget {
     /// What a long-lived allocation, such as a KV cache, may safely take: `available_bytes` less
-    /// `transient_bytes`.
+    /// `transient_bytes`, in whole pages.
     pub bytes: u64,
     /// What could be allocated now, within the limit and leaving the headroom free. Idle pages
     /// count, unless a graph pool, a registered pool or a reservation keeps them.

@@ -159,7 +159,13 @@ fn a_pool_s_block_goes_only_to_the_stream_that_freed_it() {
 #[test]
 fn a_released_pool_s_memory_waits_for_a_launch_on_any_stream() {
     let p = program();
-    let (graph, ()) = p.capture(0, POOL, || p.free(p.alloc(0, Some(POOL), 100 * MIB)));
+    // The last block is stitched, so its view must wait too.
+    let (graph, ()) = p.capture(0, POOL, || {
+        let [first, second, third] = [40, 20, 40].map(|size| p.alloc(0, Some(POOL), size * MIB));
+        [first, third].into_iter().for_each(|block| p.free(block));
+        p.free(p.alloc(0, Some(POOL), 80 * MIB));
+        p.free(second);
+    });
     // The free has been seen to finish, which says nothing of the launch that follows.
     p.empty_cache();
     let gate = p.stream(1).hold().unwrap();

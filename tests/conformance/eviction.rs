@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use ebbtide::{
     Buffer, Evictor, PoolOptions, Pressure, PressureCause, Result, Runtime, Sleep, Stream,
 };
 
-use crate::harness::{Bench, MIB, open, out_of_memory};
+use crate::harness::{Bench, MIB, empty, open, open_soon, out_of_memory};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     a_try_calls_nobody_back_and_is_no_failure,
@@ -16,13 +15,19 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     eviction_goes_on_past_an_entry_that_is_still_shared,
     a_request_that_can_never_fit_evicts_nothing,
     a_pools_cap_concerns_only_its_own_evictors,
+    a_pool_whose_free_bytes_are_scattered_evicts_nothing_elsewhere,
+    a_commit_that_can_never_fit_evicts_nothing,
     a_capture_evicts_only_what_it_needs,
     a_wake_and_a_reservation_evict,
     evictors_are_asked_in_turn_until_they_are_dropped,
     the_budget_fits_beside_named_pools,
     a_limit_can_change,
 );
-suite!(Plan::ranks(1), [host, cuda]: a_capture_waits_for_a_busy_device_before_it_fails);
+suite!(Plan::ranks(1), [host, cuda]:
+    a_capture_waits_for_a_busy_device_before_it_fails,
+    an_allocation_waits_for_released_pages_before_it_evicts,
+);
+suite!(Plan::ranks(2), [host, cuda]: a_commit_evicts_rather_than_wait_for_a_receive);
 
 const ENTRY: usize = 2 << 20;
 
@@ -117,6 +122,48 @@ fn a_pools_cap_concerns_only_its_own_evictors(t: &Bench) -> Result<()> {
     Ok(())
 }
 
+fn a_pool_whose_free_bytes_are_scattered_evicts_nothing_elsewhere(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let adapters = runtime.pool(PoolOptions::new("adapters").cap(8 * MIB))?;
+    let halves = (0..6).map(|_| adapters.alloc::<u8>(&a, ENTRY / 2));
+    let _kept: Vec<_> = halves.collect::<Result<Vec<_>>>()?.into_iter().step_by(2).collect();
+    let (cache, _evictor) = Cache::filling(&a);
+    cache.0.lock().unwrap().truncate(20);
+    runtime.synchronize()?;
+    runtime.trim()?;
+    out_of_memory(adapters.alloc::<u8>(&a, 5 << 20));
+    assert_eq!(cache.len(), 20);
+    Ok(())
+}
+
+fn a_commit_that_can_never_fit_evicts_nothing(t: &Bench) -> Result<()> {
+    let (_, a) = limited(t)?;
+    let mut x = a.growable::<u8>(33 * ENTRY)?;
+    x.commit(..16 * ENTRY)?;
+    let (cache, _evictor) = Cache::filling(&a);
+    out_of_memory(x.commit(16 * ENTRY..));
+    assert_eq!(cache.len(), 16);
+    x.commit(16 * ENTRY..32 * ENTRY)
+}
+
+fn a_commit_evicts_rather_than_wait_for_a_receive(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let comm = t.join(&runtime)?;
+    t.connect(&comm, &a, [1, 0])?;
+    empty(&runtime)?;
+    let message = a.alloc::<u8>(2 * ENTRY)?;
+    if t.rank == 1 {
+        t.barrier();
+        return comm.send(&a, &message, 0)?.synchronize().map(drop);
+    }
+    let received = comm.receive(&a, message, 1)?.fence();
+    let (cache, _evictor) = Cache::filling(&a);
+    a.growable::<u8>(ENTRY)?.commit(..)?;
+    assert_eq!(cache.len(), 29);
+    t.barrier();
+    received.synchronize()
+}
+
 fn a_capture_evicts_only_what_it_needs(t: &Bench) -> Result<()> {
     let (runtime, a) = limited(t)?;
     let (cache, _evictor) = Cache::filling(&a);
@@ -132,13 +179,23 @@ fn a_capture_waits_for_a_busy_device_before_it_fails(t: &Bench) -> Result<()> {
     let busy = a.hold()?;
     a.fill(&mut a.alloc::<u8>(40 << 20)?, 1)?;
     runtime.on_pressure(|_| panic!("nothing needs to go"));
-    std::thread::spawn(move || {
-        std::thread::sleep(Duration::from_millis(300));
-        drop(busy);
-    });
+    open_soon(busy);
     let (graph, ()) =
         a.capture(&runtime.graph_pool(), || a.fill(&mut a.alloc::<u8>(32 << 20)?, 1))?;
     graph.launch(&a)
+}
+
+fn an_allocation_waits_for_released_pages_before_it_evicts(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let mut cache = a.growable::<u8>(32 * ENTRY)?;
+    cache.commit(..)?;
+    a.fill(&mut cache, 1)?;
+    let busy = a.hold()?;
+    a.fill(&mut cache, 2)?;
+    cache.release(..2 * ENTRY)?;
+    runtime.on_pressure(|_| panic!("nothing more needs to go"));
+    open_soon(busy);
+    a.alloc::<u8>(2 * ENTRY).map(drop)
 }
 
 fn a_wake_and_a_reservation_evict(t: &Bench) -> Result<()> {

@@ -1,19 +1,26 @@
 //! Captures over several streams.
 
 use ebbtide::Reduce::Sum;
-use ebbtide::{Buffer, Result, Sleep, Stream};
+use ebbtide::{Buffer, Communicator, Result, Sleep, Stream};
 
-use crate::harness::{Bench, empty, empty_after_foreign_graphs};
+use crate::harness::{Bench, alone, empty, empty_after_foreign_graphs};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     a_stream_joins_a_capture_by_waiting_for_it,
     a_failed_capture_lets_all_its_streams_go,
     a_fence_concerns_only_its_own_capture,
     a_graph_pool_sleeps_and_its_graphs_stay_valid,
+    a_graph_pool_does_not_sleep_under_work_on_its_outputs_own_stream,
+    an_untracked_block_that_is_dropped_in_a_capture_waits_for_every_stream,
+    a_call_can_be_waited_for_under_the_streams_other_identity,
 );
 suite!(Plan::ranks(1), [sim, cuda]: the_applications_capture_forks_too);
 suite!(Plan::ranks(2), [sim, host, cuda]: collectives_overlap_in_a_graph_and_hold_two_chunks);
-suite!(Plan::ranks(2), [host, cuda]: reuse_in_a_graph_never_waits_for_a_receive);
+suite!(Plan::ranks(2), [host, cuda]:
+    reuse_in_a_graph_never_waits_for_a_receive,
+    nor_for_another_stream_that_has_come_to_follow_one,
+    nor_on_a_stream_that_joined_by_waiting_for_a_call,
+);
 suite!(Plan::ranks(2), [host]: work_after_a_captured_collective_runs_beside_it);
 
 const WORDS: usize = 1 << 18;
@@ -121,6 +128,42 @@ fn a_graph_pool_sleeps_and_its_graphs_stay_valid(t: &Bench) -> Result<()> {
     empty(&runtime)
 }
 
+fn a_graph_pool_does_not_sleep_under_work_on_its_outputs_own_stream(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open_with("deadline", "500ms")?;
+    let pool = runtime.graph_pool();
+    let (_graph, _output) = a.capture(&pool, || a.alloc::<u32>(WORDS))?;
+    // It stands for a kernel that has the output's bare address.
+    let busy = a.hold()?;
+    assert_refused!(pool.sleep(Sleep::Discard), Timeout, "a pool's work");
+    drop(busy);
+    runtime.synchronize()?;
+    pool.sleep(Sleep::Discard)
+}
+
+fn an_untracked_block_that_is_dropped_in_a_capture_waits_for_every_stream(t: &Bench) -> Result<()> {
+    let (runtime, original) = t.open()?;
+    let (a, unnamed) = (original.for_untracked_use(), runtime.stream()?);
+    let x = a.alloc::<u32>(WORDS)?;
+    let (_graph, _busy) = a.capture(&runtime.graph_pool(), || {
+        let busy = unnamed.hold();
+        drop(x);
+        busy
+    })?;
+    assert_eq!(runtime.trim()?.released_bytes, 0);
+    Ok(())
+}
+
+fn a_call_can_be_waited_for_under_the_streams_other_identity(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (comm, other) = (alone(&runtime)?, a.for_untracked_use());
+    let (x, mut y) = (a.upload(&[3u32; 64])?, a.alloc::<u32>(64)?);
+    let (graph, _) = a.capture(&runtime.graph_pool(), || {
+        comm.all_reduce_into(&a, &x, &mut y, Sum)?.wait(&other).map(drop)
+    })?;
+    graph.launch(&a)?;
+    t.assert_holds(&a, &y, &[3; 64])
+}
+
 fn collectives_overlap_in_a_graph_and_hold_two_chunks(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;
     let (comm, pool) = (t.join_warm(&a, WORDS)?, runtime.graph_pool());
@@ -171,8 +214,12 @@ fn work_after_a_captured_collective_runs_beside_it(t: &Bench) -> Result<()> {
     t.assert_holds(&a, &x, &[2; 64])
 }
 
-/// Rank 1 answers only after rank 0's send, whose buffer could have been the receive's.
-fn reuse_in_a_graph_never_waits_for_a_receive(t: &Bench) -> Result<()> {
+/// Rank 1 answers only after rank 0's send, whose buffer could have been the receive's. `listen` is
+/// given the capture's stream, and captures that receive on another.
+fn ask_while_listening(
+    t: &Bench,
+    listen: impl FnOnce(&Stream, [&Communicator; 2], &mut Buffer<u32>) -> Result<()>,
+) -> Result<()> {
     let (runtime, a) = t.open()?;
     let (questions, answers) = (t.join(&runtime)?, t.join(&runtime)?);
     t.connect(&questions, &a, [0, 1])?;
@@ -181,14 +228,41 @@ fn reuse_in_a_graph_never_waits_for_a_receive(t: &Bench) -> Result<()> {
         let question = questions.receive(&a, a.alloc::<u32>(64)?, 0)?.synchronize()?;
         return answers.send(&a, &question, 0)?.synchronize().map(drop);
     }
-    let (b, mut out) = (runtime.stream()?, a.alloc::<u32>(64)?);
+    let (solo, mut out) = (alone(&runtime)?, a.alloc::<u32>(64)?);
     let (graph, ()) = a.capture(&runtime.graph_pool(), || {
-        b.wait_for(&a)?;
-        b.copy(&answers.receive(&b, b.alloc::<u32>(64)?, 1)?.wait(&b)?, &mut out)?;
+        listen(&a, [&answers, &solo], &mut out)?;
         let mut question = a.alloc::<u32>(64)?;
         a.fill(&mut question, 42)?;
         questions.send(&a, &question, 1).map(drop)
     })?;
     graph.launch(&a)?;
     t.assert_holds(&a, &out, &[42; 64])
+}
+
+fn forked_from(a: &Stream) -> Result<Stream> {
+    let b = a.runtime().stream()?;
+    b.wait_for(a).map(|()| b)
+}
+
+fn reuse_in_a_graph_never_waits_for_a_receive(t: &Bench) -> Result<()> {
+    ask_while_listening(t, |a, [answers, _], out| {
+        let b = forked_from(a)?;
+        b.copy(&answers.receive(&b, b.alloc::<u32>(64)?, 1)?.wait(&b)?, out)
+    })
+}
+
+fn nor_for_another_stream_that_has_come_to_follow_one(t: &Bench) -> Result<()> {
+    ask_while_listening(t, |a, [answers, _], out| {
+        let (b, c) = (forked_from(a)?, forked_from(a)?);
+        c.fill(&mut c.alloc::<u32>(64)?, 1)?;
+        answers.receive(&b, out, 1)?.wait(&c).map(drop)
+    })
+}
+
+fn nor_on_a_stream_that_joined_by_waiting_for_a_call(t: &Bench) -> Result<()> {
+    ask_while_listening(t, |a, [answers, solo], out| {
+        let b = a.runtime().stream()?;
+        solo.all_reduce(a, &mut *out, Sum)?.wait(&b)?;
+        b.copy(&answers.receive(&b, b.alloc::<u32>(64)?, 1)?.wait(&b)?, out)
+    })
 }

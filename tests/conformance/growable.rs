@@ -15,7 +15,10 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     a_commit_that_does_not_fit_changes_nothing,
     two_buffers_and_the_allocator_trade_memory_under_one_limit,
 );
-suite!(Plan::ranks(1), [sim]: addresses_come_back_when_it_is_dropped);
+suite!(Plan::ranks(1), [sim]:
+    addresses_come_back_when_it_is_dropped,
+    a_lack_of_addresses_costs_the_pools_nothing,
+);
 
 /// In elements.
 const PAGE: usize = (2 << 20) / 4;
@@ -158,4 +161,13 @@ fn addresses_come_back_when_it_is_dropped(t: &Bench) -> Result<()> {
         a.fill(&mut x.slice_mut(half / 2..half / 2 + 1)?, 1)?;
     }
     empty(&runtime)
+}
+
+fn a_lack_of_addresses_costs_the_pools_nothing(t: &Bench) -> Result<()> {
+    let (runtime, a) = open(t.builder().set("reserve", "8MiB"))?;
+    drop(runtime.pinned::<u8>(1)?);
+    assert_refused!(a.growable::<u8>(1 << 61), InvalidArgument, "addresses");
+    let stats = runtime.stats();
+    assert_eq!([stats.reserved_bytes, stats.host_reserved_bytes], [8 * MIB, 2 * MIB]);
+    Ok(())
 }

@@ -15,6 +15,7 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     a_fence_can_be_awaited_and_cancelled,
     an_awaited_fence_has_a_deadline,
 );
+suite!(Plan::ranks(1), [host]: threads_share_the_last_slab);
 
 fn scattered_blocks_go_to_the_host_and_back(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;
@@ -117,5 +118,22 @@ fn an_awaited_fence_has_a_deadline(t: &Bench) -> Result<()> {
     let (_, a) = t.open_with("deadline", "100ms")?;
     let _stuck = a.hold()?;
     assert_refused!(block_on(a.fence()?), Timeout, "100ms");
+    Ok(())
+}
+
+fn threads_share_the_last_slab(t: &Bench) -> Result<()> {
+    let ((runtime, _), round) = (t.open_with("host_limit", "2MiB")?, std::sync::Barrier::new(4));
+    let refusals = || {
+        let is_refused = |_: &u32| {
+            round.wait();
+            let refused = runtime.pinned::<u8>(1).is_err();
+            round.wait().is_leader().then(|| runtime.trim());
+            refused
+        };
+        (0..2000).filter(is_refused).count()
+    };
+    let threads =
+        std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(refusals)).map(|t| t.join()));
+    assert_eq!(threads.map(Result::unwrap), [0; 4]);
     Ok(())
 }

@@ -77,4 +77,15 @@ mod tests {
         assert_eq!(order.conflict(200..300, b, AccessKind::Write), None);
         assert_eq!(order.conflict(150..300, b, AccessKind::Write), Some(order.timeline.now(a)));
     }
+
+    #[test]
+    fn an_open_write_that_is_ended_with_its_owner_still_comes_before_a_read() {
+        let (timeline, [a, b]) = with_streams();
+        let mut order = CaptureOrder { timeline, ..CaptureOrder::default() };
+        order.begin_access(100..200, a, AccessKind::Write);
+        order.end_access(100..200, a, AccessKind::Write, Span::Open);
+        wait_for(&mut order.timeline, b, a);
+        order.end_owner(100..200);
+        assert_eq!(order.conflict(100..200, b, AccessKind::Read), Some(order.timeline.now(a)));
+    }
 }

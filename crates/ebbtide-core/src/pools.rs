@@ -127,6 +127,8 @@ pub(crate) struct Pool {
     pub by_stream: BTreeMap<StreamId, ListId>,
     /// The live blocks of any pool but the default one, which is never reset and never sleeps.
     pub members: Vec<NodeId>,
+    /// The stream that each was made on, if by a capture, whose list names none.
+    pub captured_on: BTreeMap<NodeId, StreamId>,
     pub pending: Pending,
     /// Work that may touch the free blocks of a fixed pool.
     pub unfinished_work: Clock,

@@ -126,10 +126,12 @@ impl Timeline {
     }
 
     /// Nothing runs on a capturing stream. So if nothing has been given to it since the fence
-    /// behind `fenced`, that fence covers it until the capture ends.
+    /// behind `fenced`, that fence covers it until the capture ends. One that stands for the whole
+    /// device goes on, as the other streams do.
     pub fn pause(&mut self, fenced: Stamp) {
         let line = &mut self.lines[fenced.stream.index()];
-        if line.epoch == fenced.epoch + 1 && line.last_given <= fenced.epoch {
+        if line.epoch == fenced.epoch + 1 && line.last_given <= fenced.epoch && !line.fences_device
+        {
             (line.epoch, line.paused) = (fenced.epoch, true);
         }
     }
@@ -248,27 +250,35 @@ impl Timeline {
     /// A fence over the whole device may cover any number of those.
     pub(crate) fn may_insert_wait(&self, stream: StreamId, stamp: Stamp) -> bool {
         let line = &self.lines[stamp.stream.index()];
+        let has_fence = !line.capturing || self.first_fence_covering(stamp).is_some();
+        has_fence && !line.fences_device && !self.is_behind_transfer(Some(stream), stamp)
+    }
+
+    /// Whether waiting for `stamp` would put `waiter`, or else the host, behind one more send or
+    /// receive.
+    pub fn is_behind_transfer(&self, waiter: Option<StreamId>, stamp: Stamp) -> bool {
+        let so_far = self.lines[stamp.stream.index()].clock.stamps();
         match self.first_fence_covering(stamp) {
-            _ if line.fences_device => false,
-            Some((_, slot)) => !self.adds_transfer(stream, self.slots[slot].clock.stamps()),
-            None if line.capturing => false,
-            None => {
-                !self.adds_transfer(stream, line.clock.stamps().chain([self.now(stamp.stream)]))
-            }
+            Some((_, slot)) => self.adds_transfer(waiter, self.slots[slot].clock.stamps()),
+            None => self.adds_transfer(waiter, so_far.chain([self.now(stamp.stream)])),
         }
     }
 
     /// Whether a wait for the ticket would put `stream` behind one more send or receive.
     pub fn leads_to_transfer(&self, stream: StreamId, ticket: &Ticket) -> bool {
         !self.transfers.is_empty()
-            && self.adds_transfer(stream, self.slots[ticket.slot].clock.stamps())
+            && self.adds_transfer(Some(stream), self.slots[ticket.slot].clock.stamps())
     }
 
-    fn adds_transfer(&self, stream: StreamId, mut work: impl Iterator<Item = Stamp>) -> bool {
+    fn adds_transfer(
+        &self,
+        waiter: Option<StreamId>,
+        mut work: impl Iterator<Item = Stamp>,
+    ) -> bool {
         work.any(|reach| {
             self.transfers.get(&reach.stream).is_some_and(|epochs| {
                 let reached = epochs.partition_point(|&epoch| epoch <= reach.epoch);
-                reached > 0 && epochs[reached - 1] > self.passed(Some(stream), reach.stream)
+                reached > 0 && epochs[reached - 1] > self.passed(waiter, reach.stream)
             })
         })
     }

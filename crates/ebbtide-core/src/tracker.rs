@@ -86,6 +86,16 @@ impl Use {
         self.open.is_some() || self.until_drop || self.in_progress != [0; 2]
     }
 
+    /// Whatever was open-ended has been queued by `epoch`.
+    fn close(&mut self, epoch: u64) {
+        if self.open == Some(AccessKind::Write) {
+            self.wrote = epoch;
+        }
+        if self.is_open_ended() {
+            (self.touched, self.open, self.until_drop) = (epoch, None, false);
+        }
+    }
+
     /// The borrows that clash with `kind` have ended, so guards that are still counted were
     /// forgotten, and their work was queued at some unknown time.
     fn open_forgotten(&mut self, kind: AccessKind) {
@@ -273,14 +283,8 @@ impl Tracker {
         if self.get(block).is_none() {
             return;
         }
-        for used in self.uses_mut(Slice::whole(block)).filter(|used| used.stream == last.stream) {
-            if used.open == Some(AccessKind::Write) {
-                used.wrote = last.epoch;
-            }
-            if used.open.take().is_some() | std::mem::take(&mut used.until_drop) {
-                used.touched = last.epoch;
-            }
-        }
+        let uses = self.uses_mut(Slice::whole(block));
+        uses.filter(|used| used.stream == last.stream).for_each(|used| used.close(last.epoch));
     }
 
     /// What is known of each stretch of the slice, with its addresses.
@@ -374,10 +378,7 @@ impl Tracker {
     pub(crate) fn drop_buffer(&mut self, timeline: &Timeline, slice: Slice, home: Option<Stamp>) {
         self.record(slice.block).dropped = true;
         for contents in self.contents_mut(slice) {
-            for used in contents.uses.iter_mut().filter(|used| used.is_open_ended()) {
-                (used.touched, used.open, used.until_drop) =
-                    (timeline.now(used.stream).epoch, None, false);
-            }
+            contents.uses.iter_mut().for_each(|used| used.close(timeline.now(used.stream).epoch));
             home.into_iter().for_each(|now| _ = contents.note(now, AccessKind::Read));
         }
     }

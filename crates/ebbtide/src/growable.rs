@@ -20,7 +20,7 @@ impl<T: Element> GrowableBuffer<T> {
     /// their contents, and the others' are unspecified. If it fails, nothing has changed.
     ///
     /// Like an allocation, it may call the runtime's evictors. When memory has run out, it waits on
-    /// the host for work that holds some back.
+    /// the host for work that holds some back, though never for a send or a receive.
     pub fn commit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         self.0.stream().inner.commit(self.slice(range)?.as_slice())
     }
@@ -34,7 +34,8 @@ impl<T: Element> GrowableBuffer<T> {
     /// Takes a range's memory away, and does not wait for the work that uses it.
     ///
     /// A page with no committed element goes back to the driver once that work has finished: at a
-    /// later commit, release, synchronisation or trim, or when anything else needs the room.
+    /// later commit, release, synchronisation or trim, or when anything else needs the room. A
+    /// request that would otherwise fail waits on the host for that work.
     pub fn release(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         self.0.stream().inner.release(self.slice(range)?.as_slice())
     }

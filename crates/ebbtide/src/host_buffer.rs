@@ -33,7 +33,8 @@ impl Runtime {
     /// Allocates `len` elements of pinned host memory, with unspecified contents.
     ///
     /// The memory is pooled under the `host_limit` setting. It goes back to the driver at a trim, or
-    /// at that limit, where the host may also wait for dropped buffers' copies.
+    /// at that limit, where the host may also wait for dropped buffers' copies. CUDA takes it back only
+    /// once the whole device is idle, and can hold up other threads' calls until then.
     #[track_caller]
     pub fn pinned<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
         Ok(HostBuffer { block: self.engine.allocate_pinned::<T>(len)?, len, _element: PhantomData })

@@ -277,6 +277,14 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result
     Ok(())
 }
 
+/// Opens a gate later than any request's first short wait would have ended.
+pub fn open_soon(gate: ebbtide::Gate) {
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(300));
+        drop(gate);
+    });
+}
+
 #[track_caller]
 pub fn assert_at_most(what: &str, bytes: u64, bound: u64) {
     assert!(bytes <= bound, "{what}: {bytes} is more than {bound}");

@@ -70,9 +70,11 @@ impl Heap {
         homes.filter(|home| !home.is_empty()).collect()
     }
 
-    /// Notes when a capture made a block, which has no stream of its own to say so.
+    /// Notes when and where a capture made a block, whose list has no stream to say so.
     pub fn note_captured(&mut self, timeline: &Timeline, block: BlockId, stream: StreamId) {
         self.blocks[block.0].epoch = timeline.after_capture(stream);
+        let pool = self.pool_of(block.0);
+        self.pools[pool].captured_on.insert(block.0, stream);
     }
 
     /// Whether the block lies in this pool.

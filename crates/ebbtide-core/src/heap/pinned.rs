@@ -78,6 +78,11 @@ impl Heap {
         Some(size)
     }
 
+    /// Whether some thread is getting a slab from the driver.
+    pub fn slabs_are_coming(&self) -> bool {
+        self.pinned.incoming > 0
+    }
+
     /// Takes in the slab at `address`, or with `None` gives its room up.
     pub fn end_slab(&mut self, address: Option<u64>, bytes: u64) {
         self.pinned.incoming -= bytes;

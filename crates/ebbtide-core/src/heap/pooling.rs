@@ -209,7 +209,8 @@ impl Heap {
         work.extend(self.pools[pool].unfinished_work.stamps());
         for &id in &self.pools[pool].members {
             work.extend(tracker.last_uses(timeline, Slice::whole(BlockId(id))));
-            work.extend(self.home_of(id).map(|home| timeline.now(home)));
+            let home = self.home_of(id).or(self.pools[pool].captured_on.get(&id).copied());
+            work.extend(home.map(|home| timeline.now(home)));
             anywhere |= tracker.is_in_foreign_graph(BlockId(id));
         }
         // The application launches its own graphs unannounced, on whichever stream it likes.

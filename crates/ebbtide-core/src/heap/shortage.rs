@@ -33,14 +33,18 @@ impl Heap {
         if bytes > cap || pages > self.policy.limit {
             return None;
         }
-        if pool.holds_memory() && (pool.reserved == cap || bytes > cap.saturating_sub(pool.live)) {
-            return Some((PressureCause::PoolCap, (pool.live + bytes).saturating_sub(cap)));
-        }
         let reachable = device_free.saturating_add(self.stats.reserved_bytes);
         let (cause, ceiling) = match reachable <= self.policy.limit {
             true => (PressureCause::Device, reachable),
             false => (PressureCause::Limit, self.policy.limit),
         };
-        Some((cause, self.taken_bytes().saturating_add(pages).saturating_sub(ceiling)))
+        // Room beyond what the cap lets the pool take is of no use to it.
+        let room = if pool.holds_memory() { cap.saturating_sub(pool.reserved) } else { u64::MAX };
+        let shortfall = self.taken_bytes().saturating_add(pages.min(room)).saturating_sub(ceiling);
+        let over_cap = (pool.live + bytes).saturating_sub(cap);
+        if pool.holds_memory() && (over_cap > 0 || room == 0 || room < pages && shortfall == 0) {
+            return Some((PressureCause::PoolCap, over_cap));
+        }
+        Some((cause, shortfall))
     }
 }

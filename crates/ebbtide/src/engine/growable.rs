@@ -2,12 +2,14 @@
 
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebbtide_core::{AccessKind, BlockId, Mapping, Request, Slice, Step};
 
 use super::allocate::await_others;
 use super::mapping::Mapped;
 use super::pressure::Squeeze;
+use super::reclaim::GRACE;
 use super::{Engine, State, Storage, StreamState};
 use crate::out_of_memory::Size;
 use crate::{Element, Error, Result};
@@ -25,7 +27,7 @@ impl StreamState {
         };
         let add = || engine.with_heap(|heap, timeline| heap.add_region(timeline, &request));
         let added = match add() {
-            None => engine.trim().map(|_| add())?,
+            None => engine.free_addresses().map(|()| add())?,
             added => added,
         };
         let (block, address) = self.own(added.ok_or_else(|| {
@@ -77,10 +79,20 @@ impl Engine {
         self.state().heap.region_bytes(block)
     }
 
+    /// Lets go of the addresses that dropped growable buffers and idle views still hold.
+    fn free_addresses(&self) -> Result<()> {
+        self.sweep(GRACE)?;
+        self.unmap_idle_views(true, Duration::ZERO)?;
+        self.await_page_changes();
+        Ok(())
+    }
+
     fn map_slice(&self, slice: Slice) -> Result<()> {
         let (mut squeeze, mut waiting_since) = (Squeeze::default(), None);
         let (mut reached, mut mapped): (_, Option<Mapping>) = (0, None);
         let request = self.state().heap.request_to_commit(slice);
+        // No callback can shrink this buffer, which the caller has to itself.
+        let whole = self.region_bytes(slice.block).1 + request.bytes;
         loop {
             // Under one lock, so that no other thread gives the new pages back first.
             let step = self.with_heap(|heap, timeline| {
@@ -103,7 +115,7 @@ impl Engine {
                 Some(_) => {}
             }
             let missing = self.state().heap.request_to_commit(slice);
-            let could_fit = request.bytes <= self.state().heap.policy.limit;
+            let could_fit = whole <= self.state().heap.policy.limit;
             if !(could_fit && self.make_room_at_driver(&missing, &mut squeeze)?) {
                 return Err(self.out_of_memory(&request));
             }

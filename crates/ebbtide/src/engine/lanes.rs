@@ -37,8 +37,8 @@ pub(super) struct Lanes {
     /// The last call there, and that of each communicator.
     last_aside: Option<Stamp>,
     last_calls: BTreeMap<u64, Stamp>,
-    /// The application has taken a fence, so it may fork. Each use then gets a fence at once, or a
-    /// wait for it would cover later work too.
+    /// The application has forked, or taken a fence that it may fork from. Each use then gets a
+    /// fence at once, or a wait for it would cover later work too.
     may_fork: bool,
     /// A send or receive has come since. Reusing a block could now put work behind its peer.
     keeps_blocks: bool,
@@ -56,6 +56,12 @@ impl Lanes {
     fn now(&mut self, stream: &StreamState) -> Stamp {
         let lane = self.lane(stream);
         self.order.timeline.now(lane)
+    }
+
+    /// All that each lane has been given.
+    fn all_work(&self) -> Vec<Stamp> {
+        let timeline = &self.order.timeline;
+        timeline.streams().map(|lane| timeline.now(lane)).collect()
     }
 
     fn fence(&mut self, engine: &Engine, work: Stamp) -> Result<Ticket> {
@@ -80,9 +86,11 @@ impl Lanes {
 
     fn fence_now(&mut self, stream: &StreamState) -> Result<Stamp> {
         let work = self.now(stream);
-        let ticket = self.fence(&stream.engine, work)?;
-        self.order.timeline.hand_back(ticket);
-        Ok(work)
+        self.ensure_fence(&stream.engine, work).map(|()| work)
+    }
+
+    fn ensure_fence(&mut self, engine: &Engine, work: Stamp) -> Result<()> {
+        self.fence(engine, work).map(|ticket| self.order.timeline.hand_back(ticket))
     }
 
     /// Queues the wait, for the caller to say who has learnt of it.
@@ -149,7 +157,8 @@ impl Capture {
         let (uses, lanes) = (self.homes(operands), &mut *lock(&self.lanes));
         lanes.end_accesses(stream, uses, span);
         // Without this one, a later fence serves.
-        if lanes.may_fork && span == Span::Queued && self.is_open_on(lanes, stream.raw) {
+        let is_open = |lanes| matches!(self.id_on(lanes, stream.raw), Ok(Some(_)));
+        if lanes.may_fork && span == Span::Queued && is_open(lanes) {
             let _ = lanes.fence_now(stream);
         }
     }
@@ -193,7 +202,7 @@ impl Capture {
             (lanes.aside.clone(), keeps_now)
         };
         if keeps_now {
-            self.stop_reusing_blocks(caller)?;
+            self.stop_reusing_blocks()?;
         }
         let stream = match (aside, known) {
             (false, _) => caller.clone(),
@@ -230,13 +239,13 @@ impl Capture {
         Ok(Point::Captured(Arc::downgrade(self), work))
     }
 
-    /// What has been dropped so far gets its fence now, and nothing else is reused.
-    fn stop_reusing_blocks(&self, caller: &StreamState) -> Result<()> {
+    /// What has been dropped so far gets its fence now, on every lane, and nothing else is reused.
+    fn stop_reusing_blocks(&self) -> Result<()> {
         self.keep_made(None)?;
         let lanes = &mut *lock(&self.lanes);
         lanes.keeps_blocks = true;
         lanes.order.end_owner(0..u64::MAX);
-        lanes.fence_now(caller).map(drop)
+        lanes.all_work().into_iter().try_for_each(|work| lanes.ensure_fence(self.engine(), work))
     }
 
     /// Takes a stream into the capture, after `work`.
@@ -256,8 +265,8 @@ impl Capture {
     /// The device ends a capture only if its first stream follows all the others.
     pub(super) fn join_lanes(&self, first: &StreamState) -> Result<()> {
         let lanes = &mut *lock(&self.lanes);
-        let last_work: Vec<_> =
-            lanes.order.timeline.streams().map(|lane| lanes.order.timeline.now(lane)).collect();
+        let last_work = lanes.all_work();
+        // There is no later chance, so each wait gets a second one now.
         let mut join =
             |work| lanes.order_after(first, work).or_else(|_| lanes.order_after(first, work));
         last_work.into_iter().map(&mut join).fold(Ok(()), Result::and)
@@ -274,16 +283,17 @@ impl Capture {
         entered
     }
 
-    /// The application ends its own captures without telling us.
-    fn is_open_on(&self, lanes: &Lanes, stream: RawStream) -> bool {
-        let is_captured = |(id, _)| matches!(self.engine().backend.capture_id(stream), Ok(Some(found)) if found == id);
-        !lanes.closed && self.foreign.is_none_or(is_captured)
+    /// The driver's id for it, if it is still open on this stream. The application ends its own
+    /// captures without telling us.
+    fn id_on(&self, lanes: &Lanes, stream: RawStream) -> Result<Option<u64>> {
+        let found = if lanes.closed { None } else { self.engine().backend.capture_id(stream)? };
+        Ok(found.filter(|&found| self.foreign.is_none_or(|(id, _)| id == found)))
     }
 
-    fn is_open_at(&self, work: Stamp) -> bool {
+    fn id_at(&self, work: Stamp) -> Result<Option<u64>> {
         let lanes = &*lock(&self.lanes);
         let device = lanes.devices.get(work.stream.index()).and_then(Weak::upgrade);
-        device.is_some_and(|device| self.is_open_on(lanes, device.raw))
+        device.map_or(Ok(None), |device| self.id_on(lanes, device.raw))
     }
 }
 
@@ -300,27 +310,26 @@ impl StreamState {
 
     /// Makes the stream's later work follow a point.
     pub fn wait_at(self: &Arc<Self>, point: &Point) -> Result<()> {
-        let (capture, work) = match (point, self.current_capture()?) {
-            (&Point::Running(work), None) => return self.depend_on(work),
-            (&Point::Running(work), Some(_)) if work.stream == self.id => return Ok(()),
+        let own = self.current_capture()?;
+        let (capture, work) = match *point {
+            Point::Running(work) if own.is_none() => return self.depend_on(work),
+            Point::Running(work) if work.stream == self.id => return Ok(()),
             // A graph cannot wait for work outside it, so that work must be over before it exists.
-            (&Point::Running(work), Some(_)) => {
+            Point::Running(work) => {
                 self.engine.wait_on_host(work, "a stream's work")?;
                 return self.engine.check_failures(work);
             }
-            (Point::Captured(capture, work), _) => (capture.upgrade(), *work),
+            Point::Captured(ref capture, work) => (capture.upgrade(), work),
         };
-        let Some(capture) = capture.filter(|capture| capture.is_open_at(work)) else {
-            return Ok(());
-        };
-        let id = |capture: &Capture| capture.foreign.map(|(id, _)| id);
-        match self.current_capture()? {
-            None => capture.fork(self, work),
+        let Some(capture) = capture else { return Ok(()) };
+        let Some(id) = capture.id_at(work)? else { return Ok(()) };
+        match own {
+            None => capture.fork(self, work).map(|()| lock(&capture.lanes).may_fork = true),
             Some(own) if Arc::ptr_eq(&own, &capture) => {
                 lock(&capture.lanes).order_after(self, work)
             }
-            // The application forked it with events of its own, and so orders the two itself.
-            Some(own) if id(&own).is_some() && id(&own) == id(&capture) => {
+            // It came into the capture without us, so the application orders the two itself.
+            Some(_) if self.engine.backend.capture_id(self.raw)? == Some(id) => {
                 lock(&capture.lanes).queue_wait(&self.engine, self.raw, work).map(drop)
             }
             Some(_) => Err(Error::Capture("the fence belongs to another capture".into())),

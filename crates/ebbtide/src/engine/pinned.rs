@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ebbtide_core::{AccessKind, BlockId, PoolId, Request, Rounding, Slice};
 
+use super::allocate::await_others;
 use super::reclaim::GRACE;
 use super::{Engine, State};
 use crate::{Element, Error, OutOfMemory, Result};
@@ -29,29 +30,44 @@ impl Engine {
     pub fn allocate_pinned<T: Element>(self: &Arc<Self>, len: usize) -> Result<PinnedBlock> {
         let (requested, origin) = (self.sizes::<T>(len)?.0, self.origin(Location::caller()));
         let bytes = Rounding { multiple: 1, divisions: None }.apply(requested).unwrap_or(u64::MAX);
-        let (mut has_polled, mut waited) = (false, Duration::ZERO);
+        let (limit, mut has_polled, mut waited) = (self.host_limit(), false, Duration::ZERO);
+        let (mut new_slab, mut waiting_since) = (None, None);
         loop {
+            // Under one lock, so that no other thread takes the new slab or gives it back first.
             let mut state = self.state();
-            let State { heap, timeline, .. } = &mut *state;
+            let State { heap, timeline, slabs, .. } = &mut *state;
+            if let Some((slab @ (address, _), size)) = new_slab.take() {
+                heap.end_slab(Some(address), size);
+                slabs.extend([slab]);
+            }
             let list = heap.list(PoolId::DEFAULT, None);
             let request = Request { list, bytes, requested, origin: origin.clone() };
             if let Some((block, address)) = heap.allocate_pinned(timeline, &request) {
                 return Ok(PinnedBlock { engine: self.clone(), block, address });
             }
-            let (copies, live) = (heap.pinned_work(timeline), heap.stats(timeline).host_live_bytes);
-            drop(state);
+            let copies = heap.pinned_work(timeline);
             if !std::mem::replace(&mut has_polled, true) && !copies.is_empty() {
+                drop(state);
                 self.poll(&copies, Duration::ZERO)?;
                 continue;
             }
-            let limit = self.host_limit();
-            if self.add_slab(bytes, limit)? {
+            let (size, is_changing) = (heap.begin_slab(bytes, limit), heap.slabs_are_coming());
+            let could_fit = bytes <= limit.saturating_sub(heap.stats(timeline).host_live_bytes);
+            drop(state);
+            if let Some(size) = size {
+                let slab = self.backend.allocate_pinned(size);
+                new_slab =
+                    Some((slab.inspect_err(|_| self.state().heap.end_slab(None, size))?, size));
+                continue;
+            }
+            if could_fit && is_changing && await_others(&mut waiting_since) {
                 continue;
             }
             let step = waited.max(GRACE).min(self.settings.deadline.saturating_sub(waited));
+            let is_first = waited.is_zero();
             waited += step;
-            let could_fit = bytes <= limit.saturating_sub(live);
-            let may_wait = !copies.is_empty() && !step.is_zero();
+            // Another thread may give idle slabs back first, so there is always a second look.
+            let may_wait = is_first || !copies.is_empty() && !step.is_zero();
             if !(could_fit && (self.release_idle_slabs(step)? || may_wait)) {
                 let report = OutOfMemory::on_host(requested, limit, self.stats());
                 return Err(Error::OutOfMemory(Box::new(report)));
@@ -61,15 +77,6 @@ impl Engine {
 
     fn host_limit(&self) -> u64 {
         self.settings.host_limit.unwrap_or_else(|| crate::backend::host::physical_bytes() / 2)
-    }
-
-    /// Says whether there was room for it.
-    fn add_slab(&self, bytes: u64, limit: u64) -> Result<bool> {
-        let Some(bytes) = self.state().heap.begin_slab(bytes, limit) else { return Ok(false) };
-        let slab = self.backend.allocate_pinned(bytes);
-        let mut state = self.state();
-        state.heap.end_slab(slab.as_ref().ok().map(|slab| slab.0), bytes);
-        slab.map(|slab| state.slabs.extend([slab])).map(|()| true)
     }
 
     /// Gives copies `timeout` to finish, and says whether any slab was then idle.

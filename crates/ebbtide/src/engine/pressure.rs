@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ebbtide_core::{Heap, PoolId, PressureCause, Request};
+use ebbtide_core::{PoolId, PressureCause, Request};
 
 use super::reclaim::GRACE;
 use super::{Engine, State};
@@ -110,11 +110,7 @@ impl Engine {
             return Ok(false);
         };
         let left = self.settings.deadline.saturating_sub(squeeze.waited);
-        if waits_on_host
-            && shortfall == 0
-            && !left.is_zero()
-            && !self.with_heap(Heap::unfinished).is_empty()
-        {
+        if shortfall == 0 && !left.is_zero() && self.has_work_to_wait_for(waits_on_host) {
             // In growing steps, since only some of that work may need to end.
             let step = squeeze.waited.max(GRACE).min(left);
             squeeze.waited += step;
@@ -141,6 +137,19 @@ impl Engine {
                 self.sweep(GRACE).map(|_| true)
             }
         }
+    }
+
+    /// Whether memory is held back by work that only the host can wait for. A growable buffer's
+    /// released pages go through the driver, so no stream can. A send or a receive does not count,
+    /// since its peer may be waiting for this thread.
+    fn has_work_to_wait_for(&self, waits_on_host: bool) -> bool {
+        self.with_heap(|heap, timeline| {
+            let work = match waits_on_host {
+                true => heap.unfinished(timeline),
+                false => heap.released_pages_work(timeline),
+            };
+            work.into_iter().any(|work| !timeline.is_behind_transfer(None, work))
+        })
     }
 
     /// As [`Engine::make_room`], for a request that only new pages can serve.

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use ebbtide::Reduce::Sum;
-use ebbtide::{Buffer, Result, Stream};
+use ebbtide::{Buffer, Result, Sleep, Stream};
 
 use super::buffers::{copy_on, drop_buffer};
 use super::caches::use_growable_on;
 use super::pools::is_registered;
-use super::{stream, words};
+use super::{one_of, stream, words};
 use crate::random::actor::{Actor, Comm, Foreign, Launchable, any, take};
 
 #[derive(Default)]
@@ -109,6 +109,14 @@ pub fn drop_graph(a: &mut Actor) -> Result<()> {
     a.graph_pools.push(a.runtime.graph_pool());
     take(&mut a.rng, &mut a.graph_pools);
     Ok(())
+}
+
+pub fn sleep_and_wake(a: &mut Actor) -> Result<()> {
+    let pool = or_skip!(any(&mut a.rng, &mut a.graph_pools));
+    if !pool.stats().asleep {
+        pool.sleep(one_of(&mut a.rng, &[Sleep::Discard, Sleep::Offload]))?;
+    }
+    if a.rng.u8(..4) == 0 { Ok(()) } else { pool.wake() }
 }
 
 pub fn foreign_graph(a: &mut Actor) -> Result<()> {

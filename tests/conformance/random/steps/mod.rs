@@ -74,6 +74,7 @@ weighted! {
     5 graphs::capture,
     8 graphs::launch,
     2 graphs::drop_graph,
+    2 graphs::sleep_and_wake,
     2 graphs::foreign_graph,
 }
 

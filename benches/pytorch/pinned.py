@@ -15,4 +15,6 @@ def nanoseconds(pinned: bool) -> float:
 
 if __name__ == "__main__":
     pinned, plain = nanoseconds(True), nanoseconds(False)
-    print(f"pinned tensor {pinned:.0f} ns; plain tensor {plain:.0f} ns; {pinned - plain:.0f} more")
+    print(
+        f"pinned tensor {pinned:.0f} ns; plain tensor {plain:.0f} ns; {pinned - plain:.0f} more"
+    )

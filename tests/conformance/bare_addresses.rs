@@ -1,13 +1,16 @@
 //! Work that is queued by address, which the runtime must cover without having seen it.
 
 use ebbtide::Reduce::Sum;
-use ebbtide::{Buffer, Communicator, DType, Result, Runtime, Stream};
+use ebbtide::{Buffer, Communicator, DType, Graph, Result, Runtime, Stream};
 
 use crate::harness::{Bench, alone, eventually};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     a_captures_output_stays_mapped_under_work_on_its_own_stream,
     a_captures_output_is_not_given_to_another_graph_under_work_on_its_own_stream,
+    a_launch_follows_work_on_a_dropped_part_of_its_output,
+    a_launch_follows_work_on_a_dropped_part_of_a_captured_buffer,
+    a_launch_follows_the_recorded_stream_of_a_dropped_part,
     a_block_is_not_reused_under_the_work_of_a_forgotten_guard,
     a_read_follows_the_write_of_a_forgotten_guard,
     a_write_follows_the_read_of_a_forgotten_guard,
@@ -88,6 +91,56 @@ fn a_captures_output_is_not_given_to_another_graph_under_work_on_its_own_stream(
     let (graph, output) = a.capture(&pool, || filled(&a, 1))?;
     graph.launch(&a)?;
     drop_under_a_copy(t, output, |_| b.capture(&pool, || filled(&b, 2).map(drop))?.0.launch(&b))
+}
+
+/// Drops half of `whole` under a copy on `user`, and launches `graph`, which writes to all of it.
+fn launch_over_a_dropped_part(
+    t: &Bench,
+    graph: &Graph,
+    mut whole: Buffer<u32>,
+    user: &Stream,
+) -> Result<()> {
+    let runtime = user.runtime();
+    let (launcher, copier, copy) = (runtime.stream()?, Copier::new(user)?, filled(user, 0)?);
+    user.fill(&mut whole, 1)?;
+    if user.id() != whole.stream().id() {
+        whole.record_stream(user)?;
+    }
+    let mut parts = whole.into_parts(&[WORDS, WORDS])?;
+    runtime.synchronize()?;
+
+    let gate = user.hold()?;
+    // SAFETY: each buffer was allocated or recorded on `user`, which is not being captured.
+    unsafe { copier.copy(user, parts[1].address(), copy.address()) }?;
+    drop(parts.pop());
+    graph.launch(&launcher)?;
+    assert!(!launcher.fence()?.is_finished()?);
+    drop(gate);
+    t.expect(user, &copy, 1)?;
+    t.expect(user, &parts[0], 2)
+}
+
+fn a_launch_follows_work_on_a_dropped_part_of_its_output(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (graph, output) = a.capture(&runtime.graph_pool(), || {
+        let mut output = a.alloc(2 * WORDS)?;
+        a.fill(&mut output, 2).map(|()| output)
+    })?;
+    launch_over_a_dropped_part(t, &graph, output, &a)
+}
+
+fn a_launch_follows_work_on_a_dropped_part_of_a_captured_buffer(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let mut whole = a.alloc(2 * WORDS)?;
+    let (graph, ()) = a.capture(&runtime.graph_pool(), || a.fill(&mut whole, 2))?;
+    launch_over_a_dropped_part(t, &graph, whole, &a)
+}
+
+fn a_launch_follows_the_recorded_stream_of_a_dropped_part(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let mut whole = a.alloc(2 * WORDS)?;
+    let (graph, ()) = a.capture(&runtime.graph_pool(), || a.fill(&mut whole, 2))?;
+    launch_over_a_dropped_part(t, &graph, whole, &runtime.stream()?)
 }
 
 fn a_foreign_captures_output_stays_mapped_under_work_on_its_own_stream(t: &Bench) -> Result<()> {

@@ -57,7 +57,7 @@ impl CaptureOrder {
 
     /// Whichever buffer lay at these addresses is gone, or will never give way to another.
     pub fn end_owner(&mut self, homes: Range<u64>) {
-        self.tracker.drop_buffer(&self.timeline, Slice::new(MEMORY, homes), None);
+        self.tracker.end_uses(&self.timeline, Slice::new(MEMORY, homes), None);
     }
 }
 

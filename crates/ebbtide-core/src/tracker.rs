@@ -375,12 +375,16 @@ impl Tracker {
 
     /// The slice's buffer is gone. Its open uses end now, as does that of its own stream, which
     /// needed no announcing.
-    pub(crate) fn drop_buffer(&mut self, timeline: &Timeline, slice: Slice, home: Option<Stamp>) {
-        self.record(slice.block).dropped = true;
+    pub(crate) fn end_uses(&mut self, timeline: &Timeline, slice: Slice, home: Option<Stamp>) {
         for contents in self.contents_mut(slice) {
             contents.uses.iter_mut().for_each(|used| used.close(timeline.now(used.stream).epoch));
             home.into_iter().for_each(|now| _ = contents.note(now, AccessKind::Read));
         }
+    }
+
+    /// No buffer owns any of the block, so it ends with its last graph.
+    pub(crate) fn note_dropped(&mut self, block: BlockId) {
+        self.record(block).dropped = true;
     }
 
     /// Blanks a record for the id's next block, and returns the last collective that used this one.

@@ -111,13 +111,13 @@ impl<T: Element> Buffer<T> {
             let message = format!("parts of {total} elements in all do not make up {}", self.len);
             return Err(Refused { error: Error::InvalidArgument(message), buffer: self });
         }
-        let mut next = self.address;
-        let parts = lens.iter().map(|&len| {
-            let address = next;
-            next += (len * size_of::<T>()) as u64;
-            Self::new((self.storage.share(), address), len)
+        let ranges = lens.iter().scan(self.address, |next, &len| {
+            let start = *next;
+            *next += (len * size_of::<T>()) as u64;
+            Some(start..*next)
         });
-        Ok(parts.collect())
+        let parts = self.storage.cut(ranges.clone()).into_iter().zip(ranges).zip(lens);
+        Ok(parts.map(|((part, range), &len)| Self::new((part, range.start), len)).collect())
     }
 
     /// The same bytes as a buffer of another element type.

@@ -120,6 +120,23 @@ impl Heap {
         if self.blocks[block.0].state == State::Unused {
             return self.blocks.space.recycle(block.0);
         }
+        self.drop_part(timeline, tracker, Slice::whole(block), stream);
+        tracker.note_dropped(block);
+        self.end_unless_retained(timeline, tracker, block);
+    }
+
+    /// Ends the uses of some of a block that `stream` allocated. Though the block lives on, a
+    /// graph's launch may write there, and must follow the work that nobody announced.
+    pub fn drop_part(
+        &mut self,
+        timeline: &Timeline,
+        tracker: &mut Tracker,
+        slice @ Slice { block, .. }: Slice,
+        stream: StreamId,
+    ) {
+        if self.blocks[block.0].state == State::Unused {
+            return;
+        }
         self.start_tracking(tracker, block);
         let home = self.home_of(block.0).or(self.blocks[block.0].is_handle().then_some(stream));
         let home = home.map(|home| timeline.now(home));
@@ -130,8 +147,7 @@ impl Heap {
                 self.add_unfinished_work(self.pool_of(block.0), outside_captures);
             }
         }
-        tracker.drop_buffer(timeline, Slice::whole(block), home);
-        self.end_unless_retained(timeline, tracker, block);
+        tracker.end_uses(timeline, slice, home);
     }
 
     /// Moves what the tracker knows of a block that has ended to `dropped`.

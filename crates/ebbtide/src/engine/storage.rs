@@ -1,10 +1,11 @@
 //! The ownership of a block, whose end is the whole of a free.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ebbtide_core::BlockId;
+use ebbtide_core::{BlockId, Slice};
 
 use super::{State, StreamState};
 
@@ -17,6 +18,8 @@ pub(crate) struct Storage {
     pub block: BlockId,
     /// Whether the block may have an entry in `State::kept_streams` or `State::further_owners`.
     entangled: AtomicBool,
+    /// Its addresses, if others own the rest. Boxed, so that whole buffers stay small.
+    part: Option<Box<Range<u64>>>,
 }
 
 /// A block that is counted among its stream's buffers, and must become a [`Storage`].
@@ -44,6 +47,7 @@ impl Storage {
             stream: ManuallyDrop::new(unsafe { std::ptr::read(stream) }),
             block,
             entangled: false.into(),
+            part: None,
         }
     }
 
@@ -52,14 +56,18 @@ impl Storage {
         &self.stream
     }
 
-    /// Another owner of the block, which is freed with the last of them.
-    pub fn share(&self) -> Self {
-        self.entangled.store(true, Relaxed);
-        let state = &mut *self.stream.engine.state();
-        *state.further_owners.entry(self.block).or_default() += 1;
-        let other = Self::new(&self.stream, Self::count(state, &self.stream, self.block));
-        other.entangled.store(true, Relaxed);
-        other
+    /// Owners of these ranges, which take over its uses. The block is freed with the last of them.
+    pub fn cut(mut self, ranges: impl Iterator<Item = Range<u64>>) -> Vec<Self> {
+        (self.entangled, self.part) = (true.into(), None);
+        let mut state = self.stream.engine.state();
+        let parts = ranges.map(|range| {
+            *state.further_owners.entry(self.block).or_default() += 1;
+            let mut part =
+                Self::new(&self.stream, Self::count(&mut state, &self.stream, self.block));
+            (part.entangled, part.part) = (true.into(), Some(Box::new(range)));
+            part
+        });
+        parts.collect()
     }
 
     /// Where receives go unseen, a later fence could end up behind one. If this fails, there will
@@ -97,9 +105,11 @@ impl Drop for Storage {
         let entangled = *self.entangled.get_mut();
         let mut state = self.stream.engine.state();
         let is_owner = !entangled || state.is_last_owner(self.block);
+        let State { heap, timeline, tracker, .. } = &mut *state;
         if is_owner {
-            let State { heap, timeline, tracker, .. } = &mut *state;
             heap.free(timeline, tracker, self.block, self.stream.id);
+        } else if let Some(part) = self.part.take() {
+            heap.drop_part(timeline, tracker, Slice::new(self.block, *part), self.stream.id);
         }
         let kept = (entangled && is_owner)
             .then(|| (state.kept_streams.remove(self.block), self.stream.is_for_untracked_use()));

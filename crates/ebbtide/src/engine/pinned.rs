@@ -30,7 +30,7 @@ impl Engine {
     pub fn allocate_pinned<T: Element>(self: &Arc<Self>, len: usize) -> Result<PinnedBlock> {
         let (requested, origin) = (self.sizes::<T>(len)?.0, self.origin(Location::caller()));
         let bytes = Rounding { multiple: 1, divisions: None }.apply(requested).unwrap_or(u64::MAX);
-        let (limit, mut has_polled, mut waited) = (self.host_limit(), false, Duration::ZERO);
+        let (mut has_polled, mut waited) = (false, Duration::ZERO);
         let (mut new_slab, mut waiting_since) = (None, None);
         loop {
             // Under one lock, so that no other thread takes the new slab or gives it back first.
@@ -51,6 +51,8 @@ impl Engine {
                 self.poll(&copies, Duration::ZERO)?;
                 continue;
             }
+            // Only now, since the default takes a system call.
+            let limit = self.host_limit();
             let (size, is_changing) = (heap.begin_slab(bytes, limit), heap.slabs_are_coming());
             let could_fit = bytes <= limit.saturating_sub(heap.stats(timeline).host_live_bytes);
             drop(state);

@@ -1,10 +1,8 @@
 //! Pinned host buffers, the copies that reach them, and awaiting those.
 
-use std::time::Duration;
-
 use ebbtide::Result;
 
-use crate::harness::{Bench, MIB, block_on, out_of_memory};
+use crate::harness::{Bench, MIB, block_on, open_soon, out_of_memory};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     scattered_blocks_go_to_the_host_and_back,
@@ -104,10 +102,7 @@ fn a_fence_can_be_awaited_and_cancelled(t: &Bench) -> Result<()> {
     let context = &mut std::task::Context::from_waker(std::task::Waker::noop());
     assert!(never.as_mut().poll(context).is_pending());
     graph.launch(&a)?;
-    std::thread::spawn(move || {
-        std::thread::sleep(Duration::from_millis(50));
-        drop(slow);
-    });
+    open_soon(slow);
     let launched = a.fence()?;
     block_on(launched.clone())?;
     assert!(launched.is_finished()?);

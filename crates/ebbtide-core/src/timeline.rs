@@ -173,6 +173,11 @@ impl Timeline {
         Stamp { stream, epoch: self.lines[stream.index()].epoch }
     }
 
+    /// Everything that each stream has been given so far.
+    pub fn all_work(&self) -> impl Iterator<Item = Stamp> + '_ {
+        self.streams().map(|stream| self.now(stream))
+    }
+
     /// Gives the stream's work from here on stamps of its own, with no fence.
     pub fn start_epoch(&mut self, stream: StreamId) -> Stamp {
         let line = &mut self.lines[stream.index()];

@@ -158,8 +158,8 @@ impl Heap {
         let pages = region.live.range(region.pages_under(slice));
         let pages = pages.map(|(&start, &id)| (start..start + region.page, id));
         // The application launches its own graphs unannounced, on whichever stream it likes.
-        let anywhere = timeline.streams().filter(|_| tracker.is_in_foreign_graph(block));
-        let work: Vec<_> = anywhere.map(|stream| timeline.now(stream)).chain(unannounced).collect();
+        let anywhere = timeline.all_work().filter(|_| tracker.is_in_foreign_graph(block));
+        let work: Vec<_> = anywhere.chain(unannounced).collect();
         for (home, id) in pages.filter(|(home, _)| !is_needed(home)).collect::<Vec<_>>() {
             let uses = tracker.last_uses(timeline, Slice::new(block, home.clone()));
             let uses = timeline.unseen(uses.chain(work.iter().copied()));

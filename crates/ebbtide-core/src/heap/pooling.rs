@@ -214,7 +214,7 @@ impl Heap {
             anywhere |= tracker.is_in_foreign_graph(BlockId(id));
         }
         // The application launches its own graphs unannounced, on whichever stream it likes.
-        work.extend(timeline.streams().take_while(|_| anywhere).map(|stream| timeline.now(stream)));
+        work.extend(timeline.all_work().take_while(|_| anywhere));
         Ok((timeline.unseen(work), self.pages.ops_for(pool)))
     }
 

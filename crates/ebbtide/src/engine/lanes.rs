@@ -58,12 +58,6 @@ impl Lanes {
         self.order.timeline.now(lane)
     }
 
-    /// All that each lane has been given.
-    fn all_work(&self) -> Vec<Stamp> {
-        let timeline = &self.order.timeline;
-        timeline.streams().map(|lane| timeline.now(lane)).collect()
-    }
-
     fn fence(&mut self, engine: &Engine, work: Stamp) -> Result<Ticket> {
         let timeline = &mut self.order.timeline;
         loop {
@@ -245,7 +239,8 @@ impl Capture {
         let lanes = &mut *lock(&self.lanes);
         lanes.keeps_blocks = true;
         lanes.order.end_owner(0..u64::MAX);
-        lanes.all_work().into_iter().try_for_each(|work| lanes.ensure_fence(self.engine(), work))
+        let last_work: Vec<_> = lanes.order.timeline.all_work().collect();
+        last_work.into_iter().try_for_each(|work| lanes.ensure_fence(self.engine(), work))
     }
 
     /// Takes a stream into the capture, after `work`.
@@ -265,7 +260,7 @@ impl Capture {
     /// The device ends a capture only if its first stream follows all the others.
     pub(super) fn join_lanes(&self, first: &StreamState) -> Result<()> {
         let lanes = &mut *lock(&self.lanes);
-        let last_work = lanes.all_work();
+        let last_work: Vec<_> = lanes.order.timeline.all_work().collect();
         // There is no later chance, so each wait gets a second one now.
         let mut join =
             |work| lanes.order_after(first, work).or_else(|_| lanes.order_after(first, work));

@@ -184,10 +184,7 @@ impl Engine {
     /// Waits until every stream has finished its work so far.
     pub fn synchronize(&self) -> Result<()> {
         self.let_go_of_finished_streams();
-        let work: Vec<_> = {
-            let timeline = &self.state().timeline;
-            timeline.streams().map(|stream| timeline.now(stream)).collect()
-        };
+        let work: Vec<_> = self.state().timeline.all_work().collect();
         work.iter().try_for_each(|&stamp| self.wait_on_host(stamp, "a stream's work"))?;
         self.with_heap(Heap::level);
         self.release_unwanted(usize::MAX)?;

@@ -34,11 +34,12 @@ pub fn collective(a: &mut Actor) -> Result<()> {
 /// Makes any call. If it is `doomed`, whatever it writes is spoilt.
 pub fn call(a: &mut Actor, comm: &Communicator, on: &Stream, doomed: bool) -> Result<()> {
     let comm = if a.rng.u8(..4) == 0 { comm.inline() } else { comm.clone() };
+    let comm = if a.rng.u8(..8) == 0 { comm.with_deadline(None) } else { comm };
     let block = or_skip!(any(&mut a.rng, &mut a.blocks));
     let (x, spoilt) = (&mut block.buffer, &mut block.spoilt);
     let (len, half, peer) = (x.len(), x.len() / 2, 1 - comm.rank());
     let new = |len| on.alloc::<u32>(len);
-    let call = match a.rng.u8(..11) {
+    let call = match a.rng.u8(..12) {
         0 => {
             let reducing = comm.all_reduce(on, x, Sum)?;
             *spoilt |= doomed;
@@ -66,6 +67,12 @@ pub fn call(a: &mut Actor, comm: &Communicator, on: &Stream, doomed: bool) -> Re
         7 => comm.all_gather(on, &x.slice(..=half)?, new(2 * half + 2)?)?,
         8 if half > 0 => comm.reduce_scatter(on, &x.slice(..2 * half)?, new(half)?, Sum)?,
         9 => comm.receive(on, new(len)?, peer)?,
+        10 => {
+            let kept = a.rng.usize(..=len);
+            let (mut sends, mut receives) = ([kept; 2], [kept; 2]);
+            (sends[peer], receives[peer]) = (len - kept, a.rng.usize(1..=len));
+            comm.all_to_all(on, x, &sends, new(kept + receives[peer])?, &receives)?
+        }
         _ => comm.all_reduce(on, new(len)?, Sum)?,
     };
     a.in_flight.push((call, doomed));

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::{Heap, Request};
-use crate::blocks::{NodeId, State};
+use crate::blocks::{Blocks, ListId, NodeId, ReadyPart, State};
 use crate::clock::Stamp;
-use crate::pages::Gaps;
 use crate::pending::Pending;
+use crate::pools::PoolId;
 use crate::timeline::Timeline;
 use crate::tracker::{BlockId, Tracker};
 
@@ -19,19 +19,42 @@ const SLAB_BYTES: RangeInclusive<u64> = 2 << 20..=64 << 20;
 /// Small requests get new slabs of at most this fraction of what is held.
 const FEWEST_SLABS: u64 = 8;
 
-#[derive(Default)]
 pub(super) struct Slabs {
     /// Each one's size, by its address.
     sizes: BTreeMap<u64, u64>,
-    /// The free bytes, each at its address plus its slab's. That keeps slabs apart, since one copy
-    /// cannot span two of them.
-    free: Gaps,
+    /// Each byte lies at its address plus its slab's. That keeps slabs apart, since one copy cannot
+    /// span two of them. A handle's `previous` is its piece.
+    pieces: Blocks,
+    free: ListId,
     pending: Pending,
     /// Slabs that threads are getting from the driver.
     incoming: u64,
 }
 
+impl Default for Slabs {
+    fn default() -> Self {
+        let mut pieces = Blocks::default();
+        // A list of small blocks goes by the best fit.
+        let free = pieces.add_lists(PoolId::DEFAULT, None).sized(true);
+        Self { sizes: BTreeMap::new(), pieces, free, pending: Pending::default(), incoming: 0 }
+    }
+}
+
 impl Slabs {
+    /// Returns a piece and its address.
+    fn take(&mut self, bytes: u64) -> Option<(NodeId, u64)> {
+        let Self { pieces, free, .. } = self;
+        let hole = pieces.fit(*free, bytes).or_else(|| pieces.at_least(*free, bytes).next())?;
+        let piece = pieces.take_front(hole, bytes);
+        pieces[piece].state = State::Live;
+        let place = pieces[piece].address;
+        Some((piece, place - self.slab_at(place / 2)))
+    }
+
+    fn give_back(&mut self, piece: NodeId) {
+        self.pieces.insert_free(piece, self.free, 0, ReadyPart::default());
+    }
+
     fn slab_at(&self, address: u64) -> u64 {
         self.sizes.range(..=address).next_back().map_or(0, |(&start, _)| start)
     }
@@ -45,20 +68,22 @@ impl Heap {
         request: &Request,
     ) -> Option<(BlockId, u64)> {
         self.free_pending_pinned(timeline);
-        let place = self.pinned.free.smallest_with(request.bytes)?.start;
-        self.pinned.free.take(place..place + request.bytes);
+        let (piece, address) = self.pinned.take(request.bytes)?;
         self.stats.host_live_bytes += request.bytes;
-        let address = place - self.pinned.slab_at(place / 2);
-        Some((self.add_handle(address, request), address))
+        let handle = self.add_handle(address, request);
+        self.blocks[handle.0].previous = piece;
+        Some((handle, address))
     }
 
     /// Takes back a pinned block.
     pub fn free_pinned(&mut self, timeline: &Timeline, tracker: &mut Tracker, block: BlockId) {
-        self.start_tracking(tracker, block);
+        self.stats.host_live_bytes -= self.blocks[block.0].bytes;
+        if !tracker.is_tracked(block) {
+            return self.remove_pinned(block.0);
+        }
         self.stop_tracking(timeline, tracker, block);
         let node = &mut self.blocks[block.0];
         node.state = State::Pending;
-        self.stats.host_live_bytes -= node.bytes;
         self.pinned.pending.count_in(node.bytes, &self.dropped[block.0 as usize].last_uses);
         self.free_or_queue_pinned(timeline, block.0);
     }
@@ -88,7 +113,8 @@ impl Heap {
         self.pinned.incoming -= bytes;
         if let Some(address) = address {
             self.pinned.sizes.insert(address, bytes);
-            self.pinned.free.give_back(2 * address..2 * address + bytes);
+            let whole = self.pinned.pieces.space.attach(2 * address..2 * address + bytes);
+            self.pinned.give_back(whole);
             self.stats.host_reserved_bytes += bytes;
         }
     }
@@ -96,16 +122,17 @@ impl Heap {
     /// Takes out the slabs that are wholly free, and returns their addresses.
     pub fn take_idle_slabs(&mut self, timeline: &Timeline) -> Vec<u64> {
         self.free_pending_pinned(timeline);
-        let (Slabs { sizes, free, .. }, mut idle) = (&mut self.pinned, Vec::new());
+        let (Slabs { sizes, pieces, .. }, mut idle) = (&mut self.pinned, Vec::new());
         sizes.retain(|&address, &mut bytes| {
-            let all = 2 * address..2 * address + bytes;
-            let is_idle = free.containing(all.start).is_some_and(|gap| gap == all);
-            if is_idle {
-                free.take(all);
-                self.stats.host_reserved_bytes -= bytes;
-                idle.push(address);
-            }
-            !is_idle
+            let last = pieces.space.ending_at(2 * address + bytes);
+            let is_all =
+                |&id: &NodeId| pieces[id].state == State::Free && pieces[id].bytes == bytes;
+            let Some(whole) = last.filter(is_all) else { return true };
+            pieces.remove_free(whole);
+            pieces.space.detach(whole);
+            self.stats.host_reserved_bytes -= bytes;
+            idle.push(address);
+            false
         });
         idle
     }
@@ -125,9 +152,12 @@ impl Heap {
         if let Some(copy) = copy {
             return self.pinned.pending.push(node.list, copy, 0, id);
         }
-        let place = node.address + self.pinned.slab_at(node.address);
-        self.pinned.free.give_back(place..place + node.bytes);
         self.pinned.pending.count_out(node.bytes);
+        self.remove_pinned(id);
+    }
+
+    fn remove_pinned(&mut self, id: NodeId) {
+        self.pinned.give_back(self.blocks[id].previous);
         self.remove_handle(id);
     }
 }

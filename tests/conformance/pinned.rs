@@ -6,6 +6,7 @@ use crate::harness::{Bench, MIB, block_on, open_soon, out_of_memory};
 
 suite!(Plan::ranks(1), [sim, host, cuda]:
     scattered_blocks_go_to_the_host_and_back,
+    thousands_of_blocks_across_pages_queue_behind_a_stuck_stream,
     the_host_waits_only_for_copies_of_its_own_range,
     a_dropped_buffer_is_reused_only_after_its_copy,
     pinned_memory_is_pooled_capped_and_barely_rounded,
@@ -27,6 +28,23 @@ fn scattered_blocks_go_to_the_host_and_back(t: &Bench) -> Result<()> {
     a.upload_from(&host, 3, &mut cache.slice_mut(7..)?)?;
     host.get_mut(..)?.fill(0);
     t.assert_holds(&b, &cache, &[8, 9, 30, 31, 8, 9, 8, 1])
+}
+
+fn thousands_of_blocks_across_pages_queue_behind_a_stuck_stream(t: &Bench) -> Result<()> {
+    const BLOCKS: usize = 4000;
+    // No page is a multiple of it.
+    const WORDS: usize = 1001;
+    let (runtime, a) = t.open_with("page_size", "2MiB")?;
+    let words = Vec::from_iter(0..(BLOCKS * WORDS) as u32);
+    let (mut cache, mut host) = (a.upload(&words)?, runtime.pinned::<u32>(words.len())?);
+    let reversed = Vec::from_iter((0..BLOCKS).zip((0..BLOCKS).rev()));
+    let stuck = a.hold()?;
+    a.download_blocks(&cache, &mut host, WORDS, &reversed)?;
+    a.fill(&mut cache, 0)?;
+    a.upload_blocks(&host, &mut cache, WORDS, &reversed)?;
+    drop(stuck);
+    assert!(t.sim.is_some() || host.get(..)?.rchunks(WORDS).eq(words.chunks(WORDS)));
+    t.assert_holds(&a, &cache, &words)
 }
 
 fn the_host_waits_only_for_copies_of_its_own_range(t: &Bench) -> Result<()> {

@@ -29,22 +29,28 @@ impl<T: Clone + PartialEq> Stretches<T> {
         })
     }
 
-    /// The values of exactly this range, to change.
+    /// Changes the values of exactly this range.
     #[inline]
-    pub fn within(&mut self, range: Range<u64>) -> impl Iterator<Item = &mut T> {
-        if !range.is_empty() {
-            self.cut(range.start);
-            self.cut(range.end);
+    pub fn update(&mut self, range: Range<u64>, mut change: impl FnMut(&mut T)) {
+        if let Some(value) = self.run_mut(&range) {
+            return change(value);
         }
-        let first = (range.start == 0 && range.end > 0).then_some(&mut self.first);
-        first.into_iter().chain(self.rest.range_mut(range).map(|(_, value)| value))
+        if range.is_empty() {
+            return;
+        }
+        self.cut(range.start);
+        self.cut(range.end);
+        let first = (range.start == 0).then_some(&mut self.first);
+        let rest = self.rest.range_mut(range).map(|(_, value)| value);
+        first.into_iter().chain(rest).for_each(change);
     }
 
     /// Joins equal runs that meet in the range or at its ends.
     pub fn join(&mut self, range: Range<u64>) {
-        let (mut below, mut needless) = (self.at(range.start.saturating_sub(1)), Vec::new());
-        for (&start, value) in self.rest.range(range.start..=range.end) {
-            needless.extend((std::mem::replace(&mut below, value) == value).then_some(start));
+        let (mut runs, mut needless) = (self.rest.range(..=range.end).rev().peekable(), Vec::new());
+        while let Some((&start, value)) = runs.next_if(|run| *run.0 >= range.start) {
+            let below = runs.peek().map_or(&self.first, |run| run.1);
+            needless.extend((below == value).then_some(start));
         }
         needless.iter().for_each(|start| _ = self.rest.remove(start));
     }
@@ -59,7 +65,19 @@ impl<T: Clone + PartialEq> Stretches<T> {
         self.rest.range(..=address).next_back().map_or(&self.first, |(_, value)| value)
     }
 
+    /// The run that is exactly this range, in one search at most. An access comes back to its
+    /// range several times.
     #[inline]
+    fn run_mut(&mut self, range: &Range<u64>) -> Option<&mut T> {
+        if self.rest.is_empty() {
+            return (*range == (0..u64::MAX)).then_some(&mut self.first);
+        }
+        let mut runs = self.rest.range_mut(range.start..);
+        let (&start, value) = runs.next()?;
+        let end = runs.next().map_or(u64::MAX, |(&end, _)| end);
+        (*range == (start..end)).then_some(value)
+    }
+
     fn cut(&mut self, at: u64) {
         if at > 0 && at < u64::MAX && !self.rest.contains_key(&at) {
             self.rest.insert(at, self.at(at).clone());
@@ -74,11 +92,12 @@ mod tests {
     #[test]
     fn runs_are_cut_where_they_change_and_joined_where_they_agree() {
         let mut runs = Stretches::<u8>::default();
-        runs.within(10..20).for_each(|value| *value += 1);
-        runs.within(15..30).for_each(|value| *value += 1);
+        runs.update(10..20, |value| *value += 1);
+        runs.update(15..30, |value| *value += 1);
         assert!(runs.over(5..17).eq([(5..10, &0), (10..15, &1), (15..17, &2)]));
-        assert_eq!(runs.over(15..15).count() + runs.within(12..12).count(), 0);
-        runs.within(15..20).for_each(|value| *value = 1);
+        runs.update(12..12, |_| unreachable!());
+        assert_eq!((runs.over(15..15).count(), runs.cuts()), (0, 4));
+        runs.update(15..20, |value| *value = 1);
         runs.join(15..20);
         assert!(runs.over(0..40).eq([(0..10, &0), (10..30, &1), (30..40, &0)]));
     }

@@ -189,9 +189,11 @@ impl Tracker {
         stream: StreamId,
         kind: AccessKind,
     ) -> Option<Stamp> {
-        let has_graphs = self.is_retained(slice.block);
-        let others = self.uses_mut(slice).filter(|used| used.stream != stream);
-        let conflicts = others.filter_map(|used| {
+        let (has_graphs, mut conflict) = (self.is_retained(slice.block), None::<Stamp>);
+        self.update_uses(slice, |used| {
+            if used.stream == stream {
+                return;
+            }
             let now = timeline.now(used.stream).epoch;
             if !has_graphs {
                 used.open_forgotten(kind);
@@ -205,9 +207,11 @@ impl Tracker {
             }
             let epoch = if kind == AccessKind::Write { used.touched } else { used.wrote };
             let stamp = Stamp { stream: used.stream, epoch };
-            (!timeline.ordered(Some(stream), stamp)).then_some(stamp)
+            if !timeline.ordered(Some(stream), stamp) {
+                conflict = Some(conflict.map_or(stamp, |known| known.or_later(stamp)));
+            }
         });
-        conflicts.reduce(Stamp::or_later)
+        conflict
     }
 
     /// Whether an access in progress excludes this one. Borrows rule that out, except that a
@@ -221,7 +225,7 @@ impl Tracker {
 
     /// Starts an access that has no conflict left, at the present of its stream.
     pub fn begin_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind) {
-        for contents in self.contents_mut(slice) {
+        self.update(slice, |contents| {
             if kind == AccessKind::Write {
                 // It follows all earlier uses, so from now on it stands for them.
                 contents.uses.retain(|used| used.stream == now.stream || used.until_drop);
@@ -229,16 +233,17 @@ impl Tracker {
                 contents.from_host = false;
             }
             contents.note(now, kind).in_progress[kind as usize] += 1;
-        }
+        });
     }
 
     /// Ends an access. It is stamped again, since another thread may have put a fence on the
     /// stream between its start and its work.
     pub fn end_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind, span: Span) {
-        for used in self.contents_mut(slice).map(|contents| contents.note(now, kind)) {
+        self.update(slice, |contents| {
+            let used = contents.note(now, kind);
             used.in_progress[kind as usize] = used.in_progress[kind as usize].saturating_sub(1);
             used.open = used.open.max((span == Span::Open).then_some(kind));
-        }
+        });
     }
 
     /// Joins the slice's stretches where they no longer differ, and now and then all the block's.
@@ -256,7 +261,7 @@ impl Tracker {
         }
         let is_due = record.contents.cuts() > 2 * record.cuts_needed + SPARE_CUTS;
         let range = if is_due { EVERYTHING } else { record.stretch(slice) };
-        for contents in record.contents.within(range.clone()) {
+        record.contents.update(range.clone(), |contents| {
             contents.uses.retain_mut(|used| {
                 let is_over = |epoch| is_over(Stamp { stream: used.stream, epoch });
                 used.wrote *= u64::from(!is_over(used.wrote));
@@ -267,7 +272,7 @@ impl Tracker {
                 contents.from_host = false;
                 contents.producers.retain(|&call| !succeeded(call));
             }
-        }
+        });
         record.contents.join(range);
         let cuts = record.contents.cuts();
         record.cuts_needed = if is_due { cuts } else { cuts.min(record.cuts_needed) };
@@ -275,7 +280,7 @@ impl Tracker {
 
     /// Counts the slice as in use on `stream` until its block is dropped, and orders nothing.
     pub fn keep_until_drop(&mut self, slice: Slice, stream: StreamId) {
-        self.contents_mut(slice).for_each(|contents| contents.use_on(stream).until_drop = true);
+        self.update(slice, |contents| contents.use_on(stream).until_drop = true);
     }
 
     /// Ends the block's open uses on a stream that gets no more work after `last`.
@@ -283,8 +288,11 @@ impl Tracker {
         if self.get(block).is_none() {
             return;
         }
-        let uses = self.uses_mut(Slice::whole(block));
-        uses.filter(|used| used.stream == last.stream).for_each(|used| used.close(last.epoch));
+        self.update_uses(Slice::whole(block), |used| {
+            if used.stream == last.stream {
+                used.close(last.epoch);
+            }
+        });
     }
 
     /// What is known of each stretch of the slice, with its addresses.
@@ -296,11 +304,11 @@ impl Tracker {
         })
     }
 
-    /// The same, to change.
+    /// Changes what is known of each stretch of the slice.
     #[inline]
-    pub fn contents_mut(&mut self, slice: Slice) -> impl Iterator<Item = &mut Contents> {
+    pub fn update(&mut self, slice: Slice, change: impl FnMut(&mut Contents)) {
         let record = self.record(slice.block);
-        record.contents.within(record.stretch(slice))
+        record.contents.update(record.stretch(slice), change);
     }
 
     /// The last writes to the slice.
@@ -315,10 +323,10 @@ impl Tracker {
 
     /// Forgets where the contents came from, since a write has replaced them.
     pub fn overwrite(&mut self, slice: Slice, from_host: bool) {
-        for contents in self.contents_mut(slice) {
+        self.update(slice, |contents| {
             contents.producers.clear();
             contents.from_host = from_host;
-        }
+        });
     }
 
     /// Keeps a block live for a graph, even if its buffer is dropped.
@@ -376,10 +384,10 @@ impl Tracker {
     /// The slice's buffer is gone. Its open uses end now, as does that of its own stream, which
     /// needed no announcing.
     pub(crate) fn end_uses(&mut self, timeline: &Timeline, slice: Slice, home: Option<Stamp>) {
-        for contents in self.contents_mut(slice) {
+        self.update(slice, |contents| {
             contents.uses.iter_mut().for_each(|used| used.close(timeline.now(used.stream).epoch));
             home.into_iter().for_each(|now| _ = contents.note(now, AccessKind::Read));
-        }
+        });
     }
 
     /// No buffer owns any of the block, so it ends with its last graph.
@@ -419,8 +427,8 @@ impl Tracker {
     }
 
     #[inline]
-    fn uses_mut(&mut self, slice: Slice) -> impl Iterator<Item = &mut Use> {
-        self.contents_mut(slice).flat_map(|contents| &mut contents.uses)
+    fn update_uses(&mut self, slice: Slice, mut change: impl FnMut(&mut Use)) {
+        self.update(slice, |contents| contents.uses.iter_mut().for_each(&mut change));
     }
 
     fn record(&mut self, block: BlockId) -> &mut Record {

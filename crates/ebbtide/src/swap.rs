@@ -3,7 +3,8 @@
 use ebbtide_core::Slice;
 
 use crate::access::{Blocks, Operands};
-use crate::backend::AccessKind::{Read, Write};
+use crate::backend::AccessKind::{self, Read, Write};
+use crate::backend::Move;
 use crate::engine::{Engine, Operand};
 use crate::{Access, Error, Fence, HostBuffer, Readable, Result, Stream, Writable};
 
@@ -93,21 +94,32 @@ impl Stream {
             // A launch takes no borrow, so the host could be using the bytes.
             self.inner.refuse_in_capture("a copy to or from the host")?;
         }
-        let operands = copies
-            .iter()
-            .flat_map(|&(from, to)| [Operand::new(from, Read), Operand::new(to, Write)]);
-        let access = Access::begin(self, 0, Operands::Several(operands.collect()))?;
-        for (from, to) in copies.iter().filter(|(from, _)| from.start < from.end) {
-            let (from, to, bytes) = (from.start, to.start, from.end - from.start);
-            match way {
-                Way::ToHost => engine.backend.copy_to_host(stream, from, to, bytes),
-                Way::FromHost => engine.backend.copy_from_host(stream, from, to, bytes),
-                Way::OnDevice => engine.backend.copy(stream, from, to, bytes),
-            }?;
-        }
+        let mut operands = side_by_side(copies.iter().map(|copy| copy.0), Read);
+        operands.append(&mut side_by_side(copies.iter().map(|copy| copy.1), Write));
+        let access = Access::begin(self, 0, Operands::Several(operands))?;
+        let moves = copies.iter().filter(|(from, _)| from.start < from.end).map(|(from, to)| {
+            Move { from: from.start, to: to.start, bytes: from.end - from.start }
+        });
+        let moves: Vec<_> = moves.collect();
+        match way {
+            _ if moves.is_empty() => Ok(()),
+            Way::ToHost => engine.backend.copy_to_host(stream, &moves),
+            Way::FromHost => engine.backend.copy_from_host(stream, &moves),
+            Way::OnDevice => moves.iter().try_for_each(|&Move { from, to, bytes }| {
+                engine.backend.copy(stream, from, to, bytes)
+            }),
+        }?;
         access.copied(copies);
         Ok(())
     }
+}
+
+/// The fewest operands that cover slices of one buffer. The host's are often all adjacent.
+fn side_by_side(slices: impl Iterator<Item = Slice>, kind: AccessKind) -> Vec<Operand> {
+    let mut slices: Vec<_> = slices.collect();
+    slices.sort_unstable_by_key(|slice| slice.start);
+    let runs = slices.chunk_by(|below, above| below.end == above.start);
+    runs.map(|run| Operand::new(Slice { end: run[run.len() - 1].end, ..run[0] }, kind)).collect()
 }
 
 /// The fewest copies that move these blocks.

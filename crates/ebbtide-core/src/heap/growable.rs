@@ -37,7 +37,7 @@ impl Region {
     }
 
     fn mark(&mut self, slice: Slice, committed: bool) {
-        self.committed.within(slice.range()).for_each(|value| *value = committed);
+        self.committed.update(slice.range(), |value| *value = committed);
         self.committed.join(slice.range());
     }
 }

@@ -111,6 +111,14 @@ pub(crate) trait Streams {
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
 }
 
+/// One of several copies. It has at least a byte.
+#[derive(Clone, Copy)]
+pub(crate) struct Move {
+    pub from: u64,
+    pub to: u64,
+    pub bytes: u64,
+}
+
 /// Reads and writes of mapped memory.
 pub(crate) trait Transfers {
     /// Told of work that the application is about to queue itself. The methods below and
@@ -136,10 +144,11 @@ pub(crate) trait Transfers {
     /// Returns the address of initialised host memory that copies need no staging for, and what
     /// keeps it.
     fn allocate_pinned(&self, bytes: u64) -> Result<(u64, Opaque)>;
-    /// Queues a copy into one piece of pinned memory, and does not wait.
-    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
+    /// Queues copies into one piece of pinned memory, in any order, and does not wait. Never called
+    /// during a capture.
+    fn copy_to_host(&self, stream: RawStream, moves: &[Move]) -> Result<()>;
     /// The same, out of it.
-    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()>;
+    fn copy_from_host(&self, stream: RawStream, moves: &[Move]) -> Result<()>;
     /// Told that the host is about to use pinned memory.
     fn announce_on_host(&self, _address: u64, _bytes: u64, _kind: AccessKind) {}
 

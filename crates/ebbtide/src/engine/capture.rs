@@ -107,12 +107,12 @@ impl Capture {
                 tracker.retain(block, self.is_foreign());
                 Stretches::default()
             });
-            for effect in known.within(slice.range()) {
+            known.update(slice.range(), |effect| {
                 let effect = effect.get_or_insert(Effect { kind, reads, replaces });
                 effect.kind = kind.max(effect.kind);
                 effect.reads |= reads && !effect.replaces;
                 effect.replaces |= replaces;
-            }
+            });
             known.join(slice.range());
         }
         // No launch will be ordered for us, so other streams' uses must end before there is one.

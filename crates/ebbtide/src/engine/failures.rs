@@ -242,12 +242,12 @@ impl Failures {
     pub fn mark_followers(&self, tracker: &mut Tracker, slice: Slice) {
         for spread in self.spreads.iter().filter(|spread| spread.standing == Standing::MovedOn) {
             let mark = CollectiveId::new(spread.communicator, "", FOLLOWER);
-            for contents in tracker.contents_mut(slice) {
+            tracker.update(slice, |contents| {
                 let follows = contents.writes().any(|work| spread.reach.covers(work));
                 if follows && !contents.from_host && !contents.producers.contains(&mark) {
                     contents.producers.push(mark);
                 }
-            }
+            });
         }
     }
 
@@ -258,14 +258,14 @@ impl Failures {
 
     /// Names a call that has written to a slice.
     pub fn note_result(&self, tracker: &mut Tracker, slice: Slice, of: CollectiveId) {
-        for Contents { producers, .. } in tracker.contents_mut(slice) {
+        tracker.update(slice, |Contents { producers, .. }| {
             // A later call stands for the earlier ones of its communicator: it fails if they do.
             producers.retain(|&known| {
                 let at_risk = self.at_risk.contains(&known.communicator);
                 known.communicator != of.communicator && (at_risk || self.has_failed(known))
             });
             producers.push(of);
-        }
+        });
     }
 
     /// Fails if the slice holds the result of a collective that did not succeed.

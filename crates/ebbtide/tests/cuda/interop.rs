@@ -8,7 +8,7 @@ use ebbtide::cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use ebbtide::cudarc::driver::result;
 use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ebbtide::cudarc::nccl;
-use ebbtide::{Buffer, Reduce};
+use ebbtide::{Buffer, Reduce, Stream};
 
 use crate::processes::in_processes;
 use crate::{Outcome, on_gpu};
@@ -60,6 +60,32 @@ fn buffers_and_views_work_in_cudarcs_cublas_copy_and_nccl_calls() -> Outcome {
         reduced.map_err(|_| "cannot reduce")?;
         assert_eq!(stream.read(&a)?, [15.0, 22.0, 3.0, 4.0]);
         assert_eq!(theirs.clone_dtoh(&a.slice(1..3)?)?, [22.0, 3.0]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blocks_swap_on_the_legacy_stream_and_beside_a_global_capture() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        let (context, mut host) = (runtime.cuda_context()?, runtime.pinned::<u32>(2)?);
+        let mut rotate = |stream: &Stream, cache: &mut Buffer<u32>| {
+            stream.download_blocks(cache, &mut host, 1, &[(0, 1), (2, 0)])?;
+            stream.upload_blocks(&host, cache, 1, &[(1, 2), (0, 1)])
+        };
+        let (legacy, own) = (runtime.attach(&context.default_stream())?, runtime.stream()?);
+        let mut cache = own.upload(&[1u32, 2, 3])?;
+        rotate(&legacy, &mut cache)?;
+        assert_eq!(own.read(&cache)?, [1, 3, 1]);
+
+        let theirs = context.new_stream()?;
+        theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        rotate(&own, &mut cache)?;
+        theirs.end_capture(
+            CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH,
+        )?;
+        assert_eq!(own.read(&cache)?, [1, 1, 1]);
         Ok(())
     })
 }

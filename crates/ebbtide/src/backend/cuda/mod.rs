@@ -3,6 +3,7 @@
 //! Each method enters the context and leaves the thread as it was. Those that a capture on
 //! another thread would forbid enter it in relaxed mode.
 
+mod batch;
 mod context;
 mod gates;
 mod graphs;
@@ -25,8 +26,8 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use self::context::{Context, Entered, driver, during};
 pub(crate) use self::meter::Meter;
 use super::{
-    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
-    Streams, Transfers,
+    Backend, Graphs, Joined, Links, Memory, Move, Opaque, PageHandle, RawEvent, RawGraph,
+    RawStream, Streams, Transfers,
 };
 use crate::{BackendKind, CommId, Device, Error, Result, lock};
 
@@ -250,16 +251,13 @@ impl Transfers for CudaBackend {
         Ok((memory.allocate(bytes as usize)? as u64, Box::new(memory)))
     }
 
-    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the runtime passes a mapped range and a pinned one, and keeps both for the copy.
-        unsafe { driver!(cuMemcpyDtoHAsync_v2(to as _, from, bytes as usize, stream.cuda())) }
+    fn copy_to_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        batch::copy(stream, moves)
     }
 
-    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: as above.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from as _, bytes as usize, stream.cuda())) }
+    fn copy_from_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
+        self.copy_to_host(stream, moves)
     }
 
     fn offload(&self, pages: &[(u64, u64)], timeout: Duration) -> Result<Opaque> {

@@ -27,8 +27,8 @@ use self::worker::{Mark, Worker};
 use super::handles::Handles;
 use super::monitor::Monitor;
 use super::{
-    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
-    Streams, Transfers,
+    Backend, Graphs, Joined, Links, Memory, Move, Opaque, PageHandle, RawEvent, RawGraph,
+    RawStream, Streams, Transfers,
 };
 use crate::lock;
 use crate::{BackendKind, CommId, Device, Error, Result};
@@ -283,12 +283,19 @@ impl Transfers for HostBackend {
         anonymous(bytes)
     }
 
-    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        self.copy(stream, from, to, bytes)
+    fn copy_to_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
+        let moves = moves.to_vec();
+        Worker::of(stream)?.submit_fn(move || {
+            for &Move { from, to, bytes } in &moves {
+                // SAFETY: the runtime's promise.
+                unsafe { Span::new(from, bytes).copy_to(to) };
+            }
+        });
+        Ok(())
     }
 
-    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        self.copy(stream, from, to, bytes)
+    fn copy_from_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
+        self.copy_to_host(stream, moves)
     }
 
     fn offload(&self, pages: &[(u64, u64)], _timeout: Duration) -> Result<Opaque> {

@@ -24,8 +24,8 @@ use self::public::{CallKind, Calls, Schedule, Sim, Violation, ViolationKind};
 use self::timeline::{Clock, Obstacle};
 use super::AccessKind::{self, Read, Write};
 use super::{
-    Backend, Graphs, Joined, Links, Memory, Opaque, PageHandle, RawEvent, RawGraph, RawStream,
-    Streams, Transfers,
+    Backend, Graphs, Joined, Links, Memory, Move, Opaque, PageHandle, RawEvent, RawGraph,
+    RawStream, Streams, Transfers,
 };
 use crate::{BackendKind, CommId, Device, Error, Result};
 
@@ -275,17 +275,21 @@ impl Transfers for SimBackend {
         ))
     }
 
-    fn copy_to_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+    fn copy_to_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
         self.machine.call(CallKind::Download, |state| {
-            state.queue(stream, Work::Access("a download", span(from, bytes), Read))?;
-            state.queue(stream, Work::Pinned("a download", span(to, bytes), Write))
+            moves.iter().try_for_each(|&Move { from, to, bytes }| {
+                state.queue(stream, Work::Access("a download", span(from, bytes), Read))?;
+                state.queue(stream, Work::Pinned("a download", span(to, bytes), Write))
+            })
         })
     }
 
-    fn copy_from_host(&self, stream: RawStream, from: u64, to: u64, bytes: u64) -> Result<()> {
+    fn copy_from_host(&self, stream: RawStream, moves: &[Move]) -> Result<()> {
         self.machine.call(CallKind::Upload, |state| {
-            state.queue(stream, Work::Pinned("an upload", span(from, bytes), Read))?;
-            state.queue(stream, Work::Access("an upload", span(to, bytes), Write))
+            moves.iter().try_for_each(|&Move { from, to, bytes }| {
+                state.queue(stream, Work::Pinned("an upload", span(from, bytes), Read))?;
+                state.queue(stream, Work::Access("an upload", span(to, bytes), Write))
+            })
         })
     }
 

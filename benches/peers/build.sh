@@ -46,6 +46,8 @@ build cuda_async
 build pytorch -DPYTORCH_C10_DRIVER_API_SUPPORTED \
     -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" \
     -L"$torch/lib" -Wl,-rpath,"$torch/lib" -lc10 -lc10_cuda
+build pytorch_pinned -isystem "$torch/include" -L"$torch/lib" -Wl,-rpath,"$torch/lib" \
+    -Wl,--no-as-needed -lc10 -ltorch_cpu -ltorch_cuda
 for resource in rmm rmm_arena; do
     build "$resource" -isystem "$rmm/include" -isystem "$rmm/include/rapids" -isystem "$logger/include" \
         -L"$rmm/lib64" -L"$logger/lib64" -Wl,-rpath,"$rmm/lib64:$logger/lib64" \

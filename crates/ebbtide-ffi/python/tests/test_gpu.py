@@ -21,9 +21,9 @@ def empty(mebibytes):
     return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
 
 
-def keep_busy():
-    """Occupies the current stream for about 0.3 s, so that the host is sure to run ahead."""
-    torch.cuda._sleep(500_000_000)
+def keep_busy(seconds=0.3):
+    """Occupies the current stream for about that long, so that the host runs ahead."""
+    torch.cuda._sleep(int(seconds * 1.7e9))
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +169,8 @@ def test_the_pending_budget_bounds_what_record_stream_holds(budget, buffers):
     ebbtide.set_pending_budget(budget)
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     resident = torch.cuda.memory_reserved()
-    keep_busy()
+    # A budget waits for half a second at most. Without one, the loop maps 2 GiB meanwhile.
+    keep_busy(0.3 if budget else 2)
     for _ in range(16):
         y = empty(128).fill_(1)
         side.wait_stream(main)

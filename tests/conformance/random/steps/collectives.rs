@@ -34,7 +34,9 @@ pub fn collective(a: &mut Actor) -> Result<()> {
 /// Makes any call. If it is `doomed`, whatever it writes is spoilt.
 pub fn call(a: &mut Actor, comm: &Communicator, on: &Stream, doomed: bool) -> Result<()> {
     let comm = if a.rng.u8(..4) == 0 { comm.inline() } else { comm.clone() };
-    let comm = if a.rng.u8(..8) == 0 { comm.with_deadline(None) } else { comm };
+    // Only a deadline ends a wait behind the program's own gate.
+    let is_patient = a.rng.u8(..4) == 0 && !a.world.uses_gates;
+    let comm = if is_patient { comm.with_deadline(None) } else { comm };
     let block = or_skip!(any(&mut a.rng, &mut a.blocks));
     let (x, spoilt) = (&mut block.buffer, &mut block.spoilt);
     let (len, half, peer) = (x.len(), x.len() / 2, 1 - comm.rank());

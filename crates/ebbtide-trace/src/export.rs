@@ -210,8 +210,10 @@ fn frames_from<'a>(site: &'a Location<'a>, backtrace: &'a str) -> Vec<(&'a str, 
         }
     }
     // A program that was put on ebbtide from outside has its call site above the driver's function.
-    if let Some(entry) = frames.iter().rposition(|frame| frame.0.ends_with("cuMemAllocAsync")) {
-        frames.drain(..=entry);
+    // In a stripped library that frame has no name, and `site` alone tells.
+    let entry = frames.iter().rposition(|frame| frame.0.ends_with("cuMemAllocAsync"));
+    if entry.is_some() || site.file().contains("ebbtide-interpose") {
+        frames.drain(..entry.map_or(0, |entry| entry + 1));
         for (function, file, _) in &mut frames {
             if file.is_empty() && function.contains("::") {
                 *file = RUST_SYMBOL;

@@ -1,5 +1,6 @@
 //! Programs on cudarc itself. Each test runs again in a child process, as the program.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use std::{env, thread};
@@ -9,7 +10,7 @@ use ebbtide::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, r
 use ebbtide_interpose::{Current, Gpu};
 use ebbtide_trace::{Inspection, Recording};
 
-use crate::harness::{files_in, on_stand_in, preloaded, succeeds};
+use crate::harness::{files_in, library, on_stand_in, preloaded, succeeds};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -80,15 +81,16 @@ fn snapshots_name_call_sites_by_line_or_else_by_symbol() -> Outcome {
     }
     check_snapshots(&mut on_stand_in(env::current_exe()?, ""), true)?;
     let folder = tempfile::tempdir()?;
-    let stripped = folder.path().join("stripped");
-    succeeds(
-        Command::new("strip")
-            .arg("--strip-debug")
-            .arg(env::current_exe()?)
-            .arg("-o")
-            .arg(&stripped),
-    );
-    check_snapshots(&mut on_stand_in(stripped, ""), false)
+    let strip = |what: &str, file: PathBuf| {
+        let stripped = folder.path().join(file.file_name().unwrap());
+        succeeds(Command::new("strip").arg(what).arg(file).arg("-o").arg(&stripped));
+        stripped
+    };
+    let program = strip("--strip-debug", env::current_exe()?);
+    check_snapshots(&mut on_stand_in(&program, ""), false)?;
+    // Packagers strip libraries, and then none of our own frames has a name.
+    let library = strip("--strip-all", library());
+    check_snapshots(on_stand_in(program, "").env("LD_PRELOAD", library), false)
 }
 
 /// The candle adapter's way in, which the library does not use.

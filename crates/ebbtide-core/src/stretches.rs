@@ -29,6 +29,11 @@ impl<T: Clone + PartialEq> Stretches<T> {
         })
     }
 
+    /// The value of each run.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        std::iter::once(&self.first).chain(self.rest.values())
+    }
+
     /// Changes the values of exactly this range.
     #[inline]
     pub fn update(&mut self, range: Range<u64>, mut change: impl FnMut(&mut T)) {
@@ -57,7 +62,10 @@ impl<T: Clone + PartialEq> Stretches<T> {
 
     /// Makes it one run again, and returns that.
     pub(crate) fn collapse(&mut self) -> &mut T {
-        self.rest.clear();
+        // Even an empty map takes a while to clear.
+        if !self.rest.is_empty() {
+            self.rest.clear();
+        }
         &mut self.first
     }
 

@@ -151,6 +151,7 @@ impl Timeline {
     }
 
     /// Counts the threads that are about to queue work on the stream.
+    #[inline]
     pub fn open_accesses(&mut self, stream: StreamId) -> &mut usize {
         let line = &mut self.lines[stream.index()];
         line.last_given = line.epoch;
@@ -163,6 +164,7 @@ impl Timeline {
     }
 
     /// Whether the stream was last known to be capturing.
+    #[inline]
     pub fn is_capturing(&self, stream: StreamId) -> bool {
         self.lines[stream.index()].capturing
     }
@@ -270,6 +272,7 @@ impl Timeline {
     }
 
     /// Whether a wait for the ticket would put `stream` behind one more send or receive.
+    #[inline]
     pub fn leads_to_transfer(&self, stream: StreamId, ticket: &Ticket) -> bool {
         !self.transfers.is_empty()
             && self.adds_transfer(Some(stream), self.slots[ticket.slot].clock.stamps())
@@ -310,6 +313,7 @@ impl Timeline {
 
     /// Starts a fence, or returns `None` if the pool has no event. The caller records the event,
     /// then calls [`Timeline::end_fence`].
+    #[inline]
     pub fn begin_fence(&mut self, stream: StreamId) -> Option<Ticket> {
         let index = self.spare.pop()?;
         let stamp = self.now(stream);
@@ -324,6 +328,7 @@ impl Timeline {
     }
 
     /// Ends a fence, and lists it if its event was `recorded`.
+    #[inline]
     pub fn end_fence(&mut self, ticket: &Ticket, recorded: bool) {
         let line = &mut self.lines[ticket.stamp.stream.index()];
         line.calls -= 1;
@@ -342,6 +347,7 @@ impl Timeline {
     }
 
     /// The earliest listed fence that covers the work.
+    #[inline]
     pub fn claim(&mut self, stamp: Stamp) -> Option<Ticket> {
         let (epoch, slot) = self.first_fence_covering(stamp)?;
         self.slots[slot].claims += 1;
@@ -360,6 +366,7 @@ impl Timeline {
     }
 
     /// Starts a wait on `stream`, unless it is capturing. [`Timeline::end_wait`] must follow.
+    #[inline]
     pub fn begin_wait(&mut self, stream: StreamId) -> bool {
         let line = &mut self.lines[stream.index()];
         line.calls += usize::from(!line.capturing);
@@ -368,6 +375,7 @@ impl Timeline {
     }
 
     /// Ends a wait for the ticket's event, which orders `stream` if it was `queued`.
+    #[inline]
     pub fn end_wait(&mut self, stream: StreamId, ticket: Ticket, queued: bool) {
         let Line { clock, calls, .. } = &mut self.lines[stream.index()];
         *calls -= 1;
@@ -385,10 +393,12 @@ impl Timeline {
     }
 
     /// Ends a claim from which nothing was learnt.
+    #[inline]
     pub fn hand_back(&mut self, ticket: Ticket) {
         Self::unclaim(&mut self.slots, &mut self.spare, ticket.slot);
     }
 
+    #[inline]
     fn first_fence_covering(&self, stamp: Stamp) -> Option<(u64, usize)> {
         let fences = &self.lines[stamp.stream.index()].fences;
         fences.back().filter(|newest| newest.0 >= stamp.epoch)?;
@@ -416,6 +426,7 @@ impl Timeline {
         }
     }
 
+    #[inline]
     fn unclaim(slots: &mut [EventSlot], spare: &mut Vec<usize>, slot: usize) {
         slots[slot].claims -= 1;
         if slots[slot].claims == 0 {

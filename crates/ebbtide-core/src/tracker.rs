@@ -86,6 +86,13 @@ impl Use {
         self.open.is_some() || self.until_drop || self.in_progress != [0; 2]
     }
 
+    fn last(&self, timeline: &Timeline) -> Stamp {
+        match self.is_open_ended() {
+            true => timeline.now(self.stream),
+            false => Stamp { stream: self.stream, epoch: self.touched },
+        }
+    }
+
     /// Whatever was open-ended has been queued by `epoch`.
     fn close(&mut self, epoch: u64) {
         if self.open == Some(AccessKind::Write) {
@@ -125,6 +132,7 @@ impl Contents {
         writers.map(|used| Stamp { stream: used.stream, epoch: used.wrote })
     }
 
+    #[inline]
     fn use_on(&mut self, stream: StreamId) -> &mut Use {
         let place = self.uses.iter().position(|used| used.stream == stream).unwrap_or_else(|| {
             let (open, until_drop, in_progress) = (None, false, [0; 2]);
@@ -134,6 +142,7 @@ impl Contents {
         &mut self.uses[place]
     }
 
+    #[inline]
     fn note(&mut self, work: Stamp, kind: AccessKind) -> &mut Use {
         let used = self.use_on(work.stream);
         used.touched = used.touched.max(work.epoch);
@@ -182,6 +191,7 @@ pub struct Tracker {
 impl Tracker {
     /// An earlier use that `stream` must be ordered after before this access, if any is left. It is
     /// the last such use on its stream.
+    #[inline]
     pub(crate) fn conflict(
         &mut self,
         timeline: &Timeline,
@@ -216,6 +226,7 @@ impl Tracker {
 
     /// Whether an access in progress excludes this one. Borrows rule that out, except that a
     /// launch takes none on its graph's blocks.
+    #[inline]
     pub fn is_contended(&self, slice: Slice, kind: AccessKind) -> bool {
         let clashes = |&Use { in_progress: [reads, writes], .. }: &Use| {
             writes > 0 || (kind == AccessKind::Write && reads > 0)
@@ -224,6 +235,7 @@ impl Tracker {
     }
 
     /// Starts an access that has no conflict left, at the present of its stream.
+    #[inline]
     pub fn begin_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind) {
         self.update(slice, |contents| {
             if kind == AccessKind::Write {
@@ -238,6 +250,7 @@ impl Tracker {
 
     /// Ends an access. It is stamped again, since another thread may have put a fence on the
     /// stream between its start and its work.
+    #[inline]
     pub fn end_access(&mut self, slice: Slice, now: Stamp, kind: AccessKind, span: Span) {
         self.update(slice, |contents| {
             let used = contents.note(now, kind);
@@ -322,6 +335,7 @@ impl Tracker {
     }
 
     /// Forgets where the contents came from, since a write has replaced them.
+    #[inline]
     pub fn overwrite(&mut self, slice: Slice, from_host: bool) {
         self.update(slice, |contents| {
             contents.producers.clear();
@@ -344,6 +358,7 @@ impl Tracker {
         record.dropped
     }
 
+    #[inline]
     pub(crate) fn is_retained(&self, block: BlockId) -> bool {
         self.get(block).is_some_and(|record| record.graphs > 0)
     }
@@ -356,11 +371,13 @@ impl Tracker {
         self.uses(Slice::whole(block)).any(|used| used.in_progress != [0; 2])
     }
 
+    #[inline]
     pub(crate) fn is_tracked(&self, block: BlockId) -> bool {
         self.get(block).is_some_and(|record| record.is_tracked)
     }
 
     /// Gives the block that is all of `slice` a record, in which this work has written it.
+    #[inline]
     pub(crate) fn start(&mut self, slice: Slice, earlier: impl IntoIterator<Item = Stamp>) {
         self.make_room(slice.block);
         let record = self.record(slice.block);
@@ -375,10 +392,17 @@ impl Tracker {
         timeline: &'a Timeline,
         slice: Slice,
     ) -> impl Iterator<Item = Stamp> + 'a {
-        self.uses(slice).map(|used| match used.is_open_ended() {
-            true => timeline.now(used.stream),
-            false => Stamp { stream: used.stream, epoch: used.touched },
-        })
+        self.uses(slice).map(|used| used.last(timeline))
+    }
+
+    /// The same for a whole block, with no search.
+    pub(crate) fn all_last_uses<'a>(
+        &'a self,
+        timeline: &'a Timeline,
+        block: BlockId,
+    ) -> impl Iterator<Item = Stamp> + 'a {
+        let stretches = self.records[block.0 as usize].contents.values();
+        stretches.flat_map(|contents| &contents.uses).map(|used| used.last(timeline))
     }
 
     /// The slice's buffer is gone. Its open uses end now, as does that of its own stream, which
@@ -396,6 +420,7 @@ impl Tracker {
     }
 
     /// Blanks a record for the id's next block, and returns the last collective that used this one.
+    #[inline]
     pub(crate) fn forget(&mut self, block: BlockId) -> Option<CollectiveId> {
         let record = self.record(block);
         let contents = record.contents.collapse();
@@ -418,6 +443,7 @@ impl Tracker {
         }
     }
 
+    #[inline]
     fn get(&self, block: BlockId) -> Option<&Record> {
         self.records.get(block.0 as usize)
     }
@@ -431,6 +457,7 @@ impl Tracker {
         self.update(slice, |contents| contents.uses.iter_mut().for_each(&mut change));
     }
 
+    #[inline]
     fn record(&mut self, block: BlockId) -> &mut Record {
         &mut self.records[block.0 as usize]
     }

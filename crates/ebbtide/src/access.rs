@@ -30,6 +30,7 @@ pub(crate) enum Operands {
 }
 
 impl Operands {
+    #[inline]
     fn as_slice(&self) -> &[Operand] {
         match self {
             Self::One(only) => std::slice::from_ref(only),
@@ -40,6 +41,7 @@ impl Operands {
 
 impl<'a> Access<'a> {
     /// The caller holds the borrows that the operands need, and they are the stream's runtime's.
+    #[inline(always)]
     pub(crate) fn begin(stream: &'a Stream, address: u64, operands: Operands) -> Result<Self> {
         let begun = stream.inner.begin_access(operands.as_slice())?;
         let (address_taken, span, queued) = (false.into(), Span::Queued, Queued::Perhaps);
@@ -57,6 +59,7 @@ impl<'a> Access<'a> {
     }
 
     /// Says that the work is queued, so that what it writes counts as replacing what was there.
+    #[inline(always)]
     pub(crate) fn queued(mut self, how: Queued) -> Self {
         self.queued = how;
         self
@@ -70,6 +73,7 @@ impl<'a> Access<'a> {
     }
 
     /// For work that the application queues itself.
+    #[inline(always)]
     fn announced(self) -> Self {
         let (backend, stream) = (&self.stream.engine().backend, self.stream.inner.raw);
         for &Operand { slice, kind, .. } in self.operands.as_slice() {
@@ -97,6 +101,7 @@ impl fmt::Debug for Access<'_> {
 
 impl<'a, T: Element> View<'a, T> {
     /// An access for work that the application queues itself.
+    #[inline(always)]
     pub(crate) fn announced(self, stream: &'a Stream, kind: AccessKind) -> Result<Access<'a>> {
         self.access(stream, kind).map(Access::announced)
     }
@@ -118,6 +123,7 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The caller holds the borrow that `kind` needs.
+    #[inline(always)]
     pub(crate) fn access(self, stream: &'a Stream, kind: AccessKind) -> Result<Access<'a>> {
         stream.engine().check_owns(self.home().engine(), "buffer")?;
         Access::begin(stream, self.address(), Operands::One(self.operand(kind)))

@@ -28,6 +28,7 @@ impl Heap {
     }
 
     /// Tracks the block, and returns an earlier use that `stream` must still be ordered after.
+    #[inline]
     pub fn conflict(
         &mut self,
         timeline: &Timeline,
@@ -162,7 +163,7 @@ impl Heap {
         }
         let Dropped { last_uses, collective } = &mut self.dropped[block.0 as usize];
         last_uses.clear();
-        for work in tracker.last_uses(timeline, Slice::whole(block)) {
+        for work in tracker.all_last_uses(timeline, block) {
             match last_uses.iter_mut().find(|known| known.stream == work.stream) {
                 Some(known) => *known = known.or_later(work),
                 None => last_uses.push(work),

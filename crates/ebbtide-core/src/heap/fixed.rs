@@ -54,7 +54,7 @@ impl Heap {
 
     /// The view that shows all these addresses, and where its parts are at home.
     fn homes_behind(&self, addresses: Range<u64>) -> Option<(ViewId, Vec<Range<u64>>)> {
-        self.pages.views.recent(usize::MAX).find_map(|(id, view)| {
+        self.pages.views.recent(usize::MAX).into_iter().flatten().find_map(|(id, view)| {
             let homes = view.pieces.iter().filter_map(|piece| {
                 let start = addresses.start.max(piece.address);
                 let end = addresses.end.min(piece.address + piece.bytes);

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 pub(crate) use gaps::Gaps;
 use views::Views;
-pub(crate) use views::{Piece, ViewId};
+pub(crate) use views::{Piece, View, ViewId};
 
 use crate::pools::PoolId;
 

@@ -31,32 +31,34 @@ pub(crate) struct View {
     pub pieces: Vec<Piece>,
     /// The work of its dropped blocks, which the host must see finish before it is unmapped.
     pub last_uses: Clock,
-    id: ViewId,
     users: u32,
+    touched: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Views {
-    /// Those with no block in them, and the others, by when they were last touched.
-    by_age: [BTreeMap<u64, View>; 2],
-    last_touched: BTreeMap<ViewId, u64>,
+    /// Those with no block in them, and the others.
+    by_use: [BTreeMap<ViewId, Box<View>>; 2],
+    /// The idle ones, by when they were last touched.
+    by_age: BTreeMap<u64, ViewId>,
     ticks: u64,
 }
 
 impl Views {
     pub fn add(&mut self, pieces: Vec<Piece>) -> ViewId {
         let id = self.ticks;
-        self.insert(View { id, pieces, ..View::default() });
+        self.insert(id, Box::new(View { pieces, ..View::default() }));
         id
     }
 
-    pub fn remove(&mut self, id: ViewId) -> Option<View> {
-        let tick = self.last_touched.remove(&id)?;
-        self.by_age.iter_mut().find_map(|views| views.remove(&tick))
+    pub fn remove(&mut self, id: ViewId) -> Option<Box<View>> {
+        let view = self.by_use.iter_mut().find_map(|views| views.remove(&id))?;
+        self.by_age.remove(&view.touched);
+        Some(view)
     }
 
     pub fn contains(&self, id: ViewId) -> bool {
-        self.last_touched.contains_key(&id)
+        self.by_use.iter().any(|views| views.contains_key(&id))
     }
 
     pub fn add_user(&mut self, id: ViewId) {
@@ -72,13 +74,19 @@ impl Views {
 
     /// The views with no block in them, least recently used first.
     pub fn idle(&self) -> impl ExactSizeIterator<Item = (ViewId, &View)> {
-        self.by_age[0].values().map(|view| (view.id, view))
+        self.by_age.values().map(|id| (*id, &*self.by_use[0][id]))
     }
 
-    /// The `most` latest idle views, and as many of the others.
-    pub fn recent(&self, most: usize) -> impl Iterator<Item = (ViewId, &View)> {
-        let views = self.by_age.iter().flat_map(move |views| views.values().rev().take(most));
-        views.map(|view| (view.id, view))
+    /// The `most` newest idle views, and as many of the others. Each are in the order they were made.
+    pub fn recent(&self, most: usize) -> [impl Iterator<Item = (ViewId, &View)>; 2] {
+        self.by_use.each_ref().map(|views| {
+            let too_old = (views.len() > most).then(|| views.keys().nth_back(most)).flatten();
+            views.range(too_old.map_or(0, |id| id + 1)..).map(|(&id, view)| (id, &**view))
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_use.iter().all(BTreeMap::is_empty)
     }
 
     /// Takes a page out of a view, if that still exists.
@@ -101,14 +109,15 @@ impl Views {
         let Some(mut view) = self.remove(id) else { return };
         change(&mut view);
         if !view.pieces.is_empty() {
-            self.insert(view);
+            self.insert(id, view);
         }
     }
 
-    fn insert(&mut self, view: View) {
-        self.last_touched.insert(view.id, self.ticks);
-        self.by_age[usize::from(view.users > 0)].insert(self.ticks, view);
+    fn insert(&mut self, id: ViewId, mut view: Box<View>) {
+        view.touched = self.ticks;
         self.ticks += 1;
+        self.by_age.extend((view.users == 0).then_some((view.touched, id)));
+        self.by_use[usize::from(view.users > 0)].insert(id, view);
     }
 }
 
@@ -125,7 +134,7 @@ mod tests {
         assert_eq!(views.idle().next().unwrap().1.pieces, left);
         views.cut(id, 100, 10);
         views.cut(id, 120, 10);
-        assert_eq!(views.recent(8).count(), 0);
+        assert!(views.is_empty());
     }
 
     #[test]
@@ -137,5 +146,7 @@ mod tests {
         assert!(views.idle().map(|view| view.0).eq([second]));
         views.remove_user(first, &[]);
         assert!(views.idle().map(|view| view.0).eq([second, first]));
+        let searched = |most| views.recent(most).into_iter().flatten().map(|view| view.0);
+        assert!(searched(2).eq([first, second]) && searched(1).eq([second]));
     }
 }

@@ -31,7 +31,7 @@ impl Heap {
         let mut planner = Planner::new(self, timeline, request, attempt);
         let missing = |heap: &Heap| request.bytes.saturating_sub(heap.pools[pool].reserved);
         let symmetric = planner.heap.pools[pool].spec.symmetric;
-        for lender in planner.sources().into_iter().skip(1).filter(|_| !symmetric) {
+        for lender in planner.lenders().into_iter().filter(|_| !symmetric) {
             planner.heap.collect(timeline, lender, None, u64::MAX);
             let streams: Vec<_> =
                 planner.heap.pools[lender].by_stream.keys().copied().map(Some).collect();
@@ -77,7 +77,7 @@ impl Planner<'_> {
 
     /// Pages change pool where they are. Returns whether any did.
     pub(super) fn take_from_other_pools(&mut self) -> bool {
-        let lenders = self.sources().split_off(1);
+        let lenders = self.lenders();
         if lenders.is_empty() || !self.could_ever_fit() {
             return false;
         }

@@ -231,7 +231,11 @@ impl<'a> Planner<'a> {
     }
 
     /// The pool, and then the others whose idle pages it may take.
-    fn sources(&self) -> Vec<PoolId> {
+    fn sources(&self) -> impl Iterator<Item = PoolId> + use<> {
+        std::iter::once(self.pool).chain(self.lenders())
+    }
+
+    fn lenders(&self) -> Vec<PoolId> {
         let pools = &self.heap.pools;
         let mut others: Vec<_> = match self.attempt.need {
             Need::Last => pools.ids().collect(),
@@ -240,7 +244,6 @@ impl<'a> Planner<'a> {
         others.retain(|&other| {
             other != self.pool && pools[other].lends() && pools[other].spare() > 0
         });
-        others.insert(0, self.pool);
         others
     }
 
@@ -251,7 +254,7 @@ impl<'a> Planner<'a> {
     /// Whether the request would fit if nothing but live blocks stood in its way.
     fn could_ever_fit(&self) -> bool {
         let (pools, bytes) = (&self.heap.pools, self.request.bytes);
-        let idle: u64 = self.sources().iter().map(|&id| pools[id].reserved - pools[id].live).sum();
+        let idle: u64 = self.sources().map(|id| pools[id].reserved - pools[id].live).sum();
         let pool = &pools[self.pool];
         bytes <= idle.saturating_add(self.room())
             && bytes <= pool.spec.cap.saturating_sub(pool.live)

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{Planner, Step, VIEWS_SEARCHED};
 use crate::blocks::NodeId;
 use crate::heap::Part;
-use crate::pages::{Pages, Piece, ViewId};
+use crate::pages::{Pages, Piece, View, ViewId};
 
 /// The largest holes of a list that are looked at, until memory is short.
 const HOLES_SEARCHED: usize = 256;
@@ -52,6 +52,14 @@ impl Holes {
                 Some(if part.end == home.end { piece.address + piece.bytes } else { u64::MAX });
             Some((*id, part))
         })
+    }
+
+    /// A view's pieces, from the first in which a free run of `bytes` begins.
+    fn run_for<'a>(&self, view: &'a View, bytes: u64) -> Option<&'a [Piece]> {
+        let end = view.pieces.last().map(|last| last.address + last.bytes)?;
+        let rests = (0..view.pieces.len()).map(|first| &view.pieces[first..]);
+        let mut rests = rests.take_while(|pieces| end - pieces[0].address >= bytes);
+        rests.find(|pieces| self.free_run(pieces).map(|part| length(&part.1)).sum::<u64>() >= bytes)
     }
 
     pub fn usable(&self, pages: &Pages) -> Usable {
@@ -133,23 +141,20 @@ impl Planner<'_> {
     /// then changes no earlier choice, so a job that repeats needs no more of them.
     pub(super) fn reuse_view(&mut self) -> Option<Step> {
         let (views, bytes) = (&self.heap.pages.views, self.request.bytes);
-        views.recent(1).next()?;
+        if views.is_empty() {
+            return None;
+        }
         let holes = self.holes();
         if holes.0.iter().map(|part| length(&part.1)).sum::<u64>() < bytes {
             return None;
         }
-        let starts = views.recent(VIEWS_SEARCHED).flat_map(|(id, view)| {
-            let end = view.pieces.last().map_or(0, |last| last.address + last.bytes);
-            let rests = (0..view.pieces.len()).map(move |first| (id, &view.pieces[first..]));
-            rests.take_while(move |(_, pieces)| end - pieces[0].address >= bytes)
-        });
-        let (mut view, mut pieces) = (ViewId::MAX, None);
-        for (id, rest) in starts {
-            if id < view && holes.free_run(rest).map(|part| length(&part.1)).sum::<u64>() >= bytes {
-                (view, pieces) = (id, Some(rest));
-            }
+        let mut found: Option<(ViewId, &[Piece])> = None;
+        for views in views.recent(VIEWS_SEARCHED) {
+            let mut earlier = views.take_while(|view| found.is_none_or(|found| view.0 < found.0));
+            found =
+                earlier.find_map(|(id, view)| Some((id, holes.run_for(view, bytes)?))).or(found);
         }
-        let pieces = pieces?;
+        let (view, pieces) = found?;
         let parts = first_bytes(holes.free_run(pieces), bytes);
         let address = pieces[0].address + (parts[0].1.start - pieces[0].home);
         let extents = self.heap.carve_all(&parts);

@@ -19,18 +19,14 @@ impl Planner<'_> {
         if std::mem::replace(&mut self.attempt.polled, true) {
             return None;
         }
-        let work = self
-            .sources()
-            .into_iter()
-            .flat_map(|pool| self.heap.blocked_bytes(pool, self.stream).1);
+        let work = self.sources().flat_map(|pool| self.heap.blocked_bytes(pool, self.stream).1);
         let work =
             self.timeline.unseen(work.filter(|&work| !self.timeline.ordered(self.stream, work)));
         (!work.is_empty()).then_some(Step::Poll(work))
     }
 
     pub(super) fn is_over_budget(&self) -> bool {
-        let blocked =
-            self.sources().into_iter().map(|pool| self.heap.blocked_bytes(pool, self.stream).0);
+        let blocked = self.sources().map(|pool| self.heap.blocked_bytes(pool, self.stream).0);
         blocked.sum::<u64>() > self.heap.policy.pending_budget
     }
 
@@ -38,7 +34,7 @@ impl Planner<'_> {
     pub(super) fn wait(&self) -> Option<Step> {
         let stream = self.stream.filter(|_| !self.attempt.cannot_wait)?;
         let (heap, bytes, window) = (&*self.heap, self.request.bytes, self.window());
-        let candidates = self.sources().into_iter().flat_map(|pool| {
+        let candidates = self.sources().flat_map(|pool| {
             let pending = heap.pools[pool]
                 .pending
                 .queues()

@@ -118,8 +118,8 @@ impl StreamState {
     /// Orders this stream after the blocks' conflicting uses, and begins all the accesses or none.
     pub(super) fn begin_accesses(&self, operands: &[Operand]) -> Result<StateGuard<'_, State>> {
         let (stream, mut contended_since) = (self.id, None);
+        let mut state = self.engine.state();
         loop {
-            let mut state = self.engine.state();
             let State { heap, timeline, tracker, failures, .. } = &mut *state;
             if timeline.is_capturing(stream) {
                 return Err(captured_elsewhere());
@@ -131,8 +131,9 @@ impl StreamState {
                 conflict = conflict.into_iter().chain(found).reduce(Stamp::or_later);
             }
             if let Some(stamp) = conflict {
-                drop(state);
-                self.order_after(stamp)?;
+                let ordered;
+                (state, ordered) = self.try_order_after(state, stamp)?;
+                ordered?;
             } else if operands.iter().any(|o| tracker.is_contended(o.slice, o.kind)) {
                 drop(state);
                 if contended_since.get_or_insert_with(Instant::now).elapsed() > CONTENTION_TIMEOUT {
@@ -140,6 +141,7 @@ impl StreamState {
                     return Err(Error::Unavailable(message.into()));
                 }
                 std::thread::sleep(Duration::from_micros(20));
+                state = self.engine.state();
             } else {
                 failures.check_accesses(heap, timeline, tracker, operands, stream)?;
                 operands

@@ -173,7 +173,7 @@ impl StreamState {
     fn wait_to_reuse(&self, work: Stamp) -> Result<bool> {
         let engine = &self.engine;
         if !self.is_for_untracked_use() {
-            let waits = self.try_order_after(work)?.is_ok();
+            let waits = self.try_order_after(engine.state(), work)?.1.is_ok();
             if waits {
                 tracing::trace!("inserted a wait to reuse a block");
                 engine.state().heap.count_inserted_wait();

@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 use ebbtide_core::{Heap, Stamp, StreamId, Ticket};
 
 use super::streams::DeviceStream;
-use super::{Engine, State, StreamState};
+use super::{Engine, State, StateGuard, StreamState};
 use crate::backend::RawEvent;
 use crate::{Error, Result};
 
 /// Events are made until there are this many; after that, finished ones are looked for first.
 const EVENTS_BEFORE_POLLING: usize = 16;
+
+type Locked<'a> = StateGuard<'a, State>;
 
 /// A stream is being captured, and so can take no fence or wait of ours. For a caller that can do
 /// without, this is no error.
@@ -27,44 +29,49 @@ impl Engine {
     /// A claim on a fence that covers the work, recorded now if need be. `None` if the host has
     /// seen the work finish.
     pub(super) fn fence(&self, stamp: Stamp) -> Result<Option<Ticket>> {
-        Ok(self.try_fence(None, stamp)??)
+        Ok(self.try_fence(self.state(), None, stamp)?.1?)
     }
 
-    /// As [`Engine::fence`], but also `None` if `waiter` is ordered after the work already.
-    fn try_fence(
-        &self,
+    /// As [`Engine::fence`], but also `None` if `waiter` is ordered after the work already. The lock
+    /// is let go only around calls to the device.
+    #[inline(always)]
+    fn try_fence<'a>(
+        &'a self,
+        mut state: Locked<'a>,
         waiter: Option<StreamId>,
         stamp: Stamp,
-    ) -> Result<Result<Option<Ticket>, Capturing>> {
+    ) -> Result<(Locked<'a>, Result<Option<Ticket>, Capturing>)> {
         let (ticket, stream) = loop {
-            {
-                let State { timeline, streams, .. } = &mut *self.state();
-                if timeline.ordered(waiter, stamp) {
-                    return Ok(Ok(None));
-                }
-                if let Some(ticket) = timeline.claim(stamp) {
-                    return Ok(Ok(Some(ticket)));
-                }
-                if timeline.is_capturing(stamp.stream) {
-                    return Ok(Err(Capturing));
-                }
-                let Some(stream) = &streams[stamp.stream.index()].device else {
-                    return Err(Error::Unavailable("the stream has ended".into()));
-                };
-                if let Some(ticket) = timeline.begin_fence(stamp.stream) {
-                    break (ticket, stream.clone());
-                }
+            let State { timeline, streams, .. } = &mut *state;
+            if timeline.ordered(waiter, stamp) {
+                return Ok((state, Ok(None)));
             }
+            if let Some(ticket) = timeline.claim(stamp) {
+                return Ok((state, Ok(Some(ticket))));
+            }
+            if timeline.is_capturing(stamp.stream) {
+                return Ok((state, Err(Capturing)));
+            }
+            let Some(stream) = &streams[stamp.stream.index()].device else {
+                return Err(Error::Unavailable("the stream has ended".into()));
+            };
+            if let Some(ticket) = timeline.begin_fence(stamp.stream) {
+                break (ticket, stream.clone());
+            }
+            drop(state);
             self.find_event(stamp.stream)?;
+            state = self.state();
         };
+        drop(state);
         let outcome = self.record(RawEvent(ticket.event), &stream);
-        let timeline = &mut self.state().timeline;
-        timeline.end_fence(&ticket, matches!(outcome, Ok(true)));
+        drop(stream);
+        let mut state = self.state();
+        state.timeline.end_fence(&ticket, matches!(outcome, Ok(true)));
         if let Ok(true) = outcome {
-            return Ok(Ok(Some(ticket)));
+            return Ok((state, Ok(Some(ticket))));
         }
-        timeline.hand_back(ticket);
-        outcome.map(|_| Err(Capturing))
+        state.timeline.hand_back(ticket);
+        outcome.map(|_| (state, Err(Capturing)))
     }
 
     /// Records an event, and says whether it will fire: in the application's capture it would not.
@@ -138,10 +145,8 @@ impl Engine {
     }
 
     pub(super) fn ensure_fence(&self, stamp: Stamp) -> Result<Result<(), Capturing>> {
-        let ticket = self.try_fence(None, stamp)?;
-        Ok(ticket.map(|ticket| {
-            ticket.into_iter().for_each(|ticket| self.state().timeline.hand_back(ticket))
-        }))
+        let (mut state, ticket) = self.try_fence(self.state(), None, stamp)?;
+        Ok(ticket.map(|ticket| ticket.into_iter().for_each(|it| state.timeline.hand_back(it))))
     }
 
     /// Whether the work finishes within `timeout`.
@@ -258,19 +263,23 @@ impl Engine {
 impl StreamState {
     /// Makes the stream's later work follow `stamp`, with a wait on the device if it does not yet.
     pub(super) fn order_after(&self, stamp: Stamp) -> Result<()> {
-        Ok(self.try_order_after(stamp)??)
+        Ok(self.try_order_after(self.engine.state(), stamp)?.1?)
     }
 
-    pub(super) fn try_order_after(&self, stamp: Stamp) -> Result<Result<(), Capturing>> {
+    /// It takes the caller's lock and gives it back, since taking one costs more than the rest.
+    pub(super) fn try_order_after<'a>(
+        &'a self,
+        state: Locked<'a>,
+        stamp: Stamp,
+    ) -> Result<(Locked<'a>, Result<(), Capturing>)> {
         let engine = &self.engine;
-        let ticket = match engine.try_fence(Some(self.id), stamp)? {
-            Ok(Some(ticket)) => ticket,
-            other => return Ok(other.map(drop)),
+        let (mut state, ticket) = match engine.try_fence(state, Some(self.id), stamp)? {
+            (state, Ok(Some(ticket))) => (state, ticket),
+            (state, other) => return Ok((state, other.map(drop))),
         };
-        let mut state = engine.state();
         if !state.timeline.begin_wait(self.id) {
             state.timeline.hand_back(ticket);
-            return Ok(Err(Capturing));
+            return Ok((state, Err(Capturing)));
         }
         // Otherwise a later fence for the work so far would lie behind that send or receive.
         let so_far =
@@ -278,9 +287,11 @@ impl StreamState {
         drop(state);
         let fenced = so_far.map_or(Ok(()), |work| engine.ensure_fence(work).map(drop));
         let outcome = fenced.and_then(|()| engine.backend.wait(self.raw, RawEvent(ticket.event)));
-        self.waits.fetch_add(1, Ordering::Release);
-        engine.state().timeline.end_wait(self.id, ticket, outcome.is_ok());
-        outcome.map(Ok)
+        let mut state = engine.state();
+        // Only the lock's holder changes it.
+        self.waits.store(self.waits.load(Ordering::Relaxed) + 1, Ordering::Release);
+        state.timeline.end_wait(self.id, ticket, outcome.is_ok());
+        outcome.map(|()| (state, Ok(())))
     }
 
     /// Orders this stream after work whose results it may use.

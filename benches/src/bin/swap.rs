@@ -10,10 +10,11 @@ use ebbtide::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
 use ebbtide::{BackendKind, Buffer, HostBuffer, Runtime, Stream, parse_size};
 use ebbtide_benches::spread::Spread;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
 /// Half of them are decoded, and every second one of the rest is swapped.
 const BLOCKS: usize = 1024;
-const DECODE_STEPS: usize = 20;
+/// On an H100 they last about as long as one swap out and in.
+const DECODE_STEPS: usize = 64;
 const PINNED_CALLS: u32 = 100_000;
 const PINNED_BYTES: usize = 1 << 20;
 /// 129.5 MiB.

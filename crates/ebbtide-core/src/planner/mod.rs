@@ -13,6 +13,7 @@ mod waits;
 use crate::blocks::{FreeList, ListId, NodeId};
 use crate::clock::{Stamp, StreamId};
 use crate::heap::{Heap, Mapping, Request};
+use crate::policy::Policy;
 use crate::pools::{PoolId, Refusal};
 use crate::timeline::Timeline;
 use crate::tracker::BlockId;
@@ -153,7 +154,7 @@ impl Heap {
         let mut planner = Planner::new(self, timeline, request, attempt);
         let pool = &planner.heap.pools[planner.pool];
         pool.check_usable()?;
-        planner.list = request.list.sized(request.bytes < pool.small_below);
+        planner.list = request.list.sized(planner.is_small());
         let stages = if pool.spec.symmetric { &SYMMETRIC_STAGES[..] } else { &STAGES };
         let mut next = 0;
         loop {
@@ -179,6 +180,14 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let (list, &FreeList { pool, stream, .. }) = (request.list, heap.blocks.list(request.list));
         Self { heap, timeline, request, attempt, list, pool, stream, starts_again: false }
+    }
+
+    fn is_small(&self) -> bool {
+        let (blocks, pool) = (&self.heap.blocks, &self.heap.pools[self.pool]);
+        let own = blocks.list(self.list.sized(true));
+        let idle = own.bins.bytes + self.stream.map_or(0, |_| blocks.list(own.ready).bins.bytes);
+        self.request.bytes < pool.small_below
+            && !Policy::joins_large(self.request.bytes, idle, pool.reserved)
     }
 
     fn run(&mut self, stage: Stage) -> Option<Step> {

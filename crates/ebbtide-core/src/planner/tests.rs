@@ -232,6 +232,17 @@ fn small_blocks_keep_out_of_the_large_ones_pages() {
 }
 
 #[test]
+fn a_small_block_joins_the_large_ones_once_small_holes_are_no_use() {
+    let (mut s, [a, _]) = scene(1024, 32);
+    s.alloc(a, 8);
+    let blocks = [1; 20].map(|mib| s.alloc(a, mib));
+    blocks[..16].iter().step_by(2).for_each(|&held| s.free(held));
+    assert_eq!([2, 2].map(|mib| s.alloc(a, mib).at), [3094, 3096]);
+    s.free(blocks[16]);
+    assert_eq!([2, 1].map(|mib| s.alloc(a, mib).at), [8, 3090]);
+}
+
+#[test]
 fn a_closed_pool_s_pages_change_pool_where_they_are() {
     let (mut s, [a, _]) = scene(1024, 32);
     s.pool = s.heap.add_pool(&s.timeline, PoolSpec { cap: u64::MAX, ..PoolSpec::default() });

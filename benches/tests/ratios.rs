@@ -31,20 +31,20 @@ bounds! {
     llama8b_serve: trace("llama8b_serve") => 1.007, 1.007;
     moe_serve: trace("moe_serve") => 1.011, 1.011;
     resnet50_batches: trace("resnet50_batches") => 1.005, 1.008;
-    rl_episode: trace("rl_episode") => 1.012, 1.012;
+    rl_episode: trace("rl_episode") => 1.013, 1.013;
     hf_llama_generate: trace("extra/hf_llama_generate") => 1.007, 1.008;
     beam_search: trace("held_out/beam_search") => 1.015, 1.015;
     gnn_subgraphs: trace("held_out/gnn_subgraphs") => 1.007, 1.007;
     recommender: trace("held_out/recommender") => 1.013, 1.016;
     unet_denoise: trace("held_out/unet_denoise") => 1.016, 1.018;
-    vit_finetune: trace("held_out/vit_finetune") => 1.014, 1.017;
+    vit_finetune: trace("held_out/vit_finetune") => 1.016, 1.017;
     four_streams: generated("4_streams") => 1.004, 1.004;
     hand_over: generated("hand_over") => 1.056, 1.089;
     few_holes: generated("100_holes") => 4.098, 4.098;
     many_holes: generated("100000_holes") => 1.038, 1.038;
     survivors: generated("survivors") => 1.013, 1.013;
     mixed_survivors: generated("mixed_survivors") => 1.003, 1.003;
-    random_lifetimes: generated("random_lifetimes") => 1.126, 1.126;
+    random_lifetimes: generated("random_lifetimes") => 1.141, 1.144;
 }
 
 fn trace(name: &str) -> Workload {

@@ -117,6 +117,8 @@ enum Need {
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
     need: Need,
+    /// Decided once, or the pool could grow for each size in turn.
+    is_small: Option<bool>,
     /// Small and large blocks may use each other's holes.
     mixes_sizes: bool,
     polled: bool,
@@ -154,7 +156,8 @@ impl Heap {
         let mut planner = Planner::new(self, timeline, request, attempt);
         let pool = &planner.heap.pools[planner.pool];
         pool.check_usable()?;
-        planner.list = request.list.sized(planner.is_small());
+        let is_small = planner.attempt.is_small.unwrap_or_else(|| planner.is_small());
+        (planner.attempt.is_small, planner.list) = (Some(is_small), request.list.sized(is_small));
         let stages = if pool.spec.symmetric { &SYMMETRIC_STAGES[..] } else { &STAGES };
         let mut next = 0;
         loop {

@@ -243,6 +243,20 @@ fn a_small_block_joins_the_large_ones_once_small_holes_are_no_use() {
 }
 
 #[test]
+fn a_request_keeps_its_size_class_when_it_takes_a_page_from_the_small_blocks() {
+    let (mut s, [a, _]) = scene(1024, 32);
+    s.heap.policy.page_size = Some(2 * MIB);
+    s.alloc(a, 8);
+    let blocks = [1; 28].map(|mib| s.alloc(a, mib));
+    (0..=20).step_by(2).for_each(|place| s.free(blocks[place]));
+    s.alloc(a, 16);
+    blocks[24..26].iter().for_each(|&held| s.free(held));
+    let before = s.heap.stats.reserved_bytes;
+    s.alloc(a, 3);
+    assert_eq!(s.heap.stats.reserved_bytes - before, 2 * MIB);
+}
+
+#[test]
 fn a_closed_pool_s_pages_change_pool_where_they_are() {
     let (mut s, [a, _]) = scene(1024, 32);
     s.pool = s.heap.add_pool(&s.timeline, PoolSpec { cap: u64::MAX, ..PoolSpec::default() });

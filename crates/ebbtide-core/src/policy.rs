@@ -47,7 +47,7 @@ const SMALL_BELOW: u64 = 4 << 20;
 /// That costs part of a page, which a pool with room for fewer of the smallest cannot spare.
 const FEWEST_PAGES_FOR_TWO_SIZES: u64 = 128;
 /// From this size up a small block may lie among the large ones, since it strands little beside itself.
-const MIXABLE_FROM: u64 = 1 << 20;
+const MIXABLE_FROM: u64 = 2 << 20;
 
 /// Driver time follows the number of pages, and each hole strands about one page. So pages grow
 /// with their pool, and a hole costs it about 0.4%. Sizing them by the request does no better.
@@ -72,7 +72,7 @@ impl Policy {
     /// Whether a small request that fits no small hole goes among the large blocks, whose holes can be
     /// stitched. It does once `idle` small bytes are no use to it, and matter to the pool.
     pub(crate) fn joins_large(bytes: u64, idle: u64, reserved: u64) -> bool {
-        bytes >= MIXABLE_FROM && idle > (4 * bytes).max(reserved / 100)
+        bytes >= MIXABLE_FROM && idle > (8 * bytes).max(reserved / 100)
     }
 
     /// The size of the pages to make for a pool that is growing to `pool_bytes`, if it is to be no

@@ -58,6 +58,18 @@ impl Heap {
 }
 
 impl Planner<'_> {
+    /// Makes a small request a large one, if the small holes that it does not fit are too much waste.
+    pub(super) fn join_large(&mut self) -> bool {
+        let (blocks, reserved) = (&self.heap.blocks, self.heap.pools[self.pool].reserved);
+        let own = blocks.list(self.list);
+        let idle = own.bins.bytes + self.stream.map_or(0, |_| blocks.list(own.ready).bins.bytes);
+        let joins = self.list.is_small() && Policy::joins_large(self.request.bytes, idle, reserved);
+        if joins {
+            (self.attempt.joined_large, self.list) = (true, self.list.sized(false));
+        }
+        joins
+    }
+
     /// Gives a small request the pages that it needs from among the large blocks.
     pub(super) fn take_from_large(&mut self) -> bool {
         let part = self.list.is_small().then(|| self.pages_for_request(self.pool, false)).flatten();

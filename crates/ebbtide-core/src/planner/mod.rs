@@ -13,7 +13,6 @@ mod waits;
 use crate::blocks::{FreeList, ListId, NodeId};
 use crate::clock::{Stamp, StreamId};
 use crate::heap::{Heap, Mapping, Request};
-use crate::policy::Policy;
 use crate::pools::{PoolId, Refusal};
 use crate::timeline::Timeline;
 use crate::tracker::BlockId;
@@ -33,7 +32,7 @@ enum Stage {
     Collect,
     /// Other streams' blocks whose work this one already follows.
     Adopt,
-    /// For a small request, whole free pages from among the large blocks.
+    /// For a small request, whole free pages from among the large blocks, or a place among them.
     Exchange,
     /// A hole among the blocks of the other size; for a small request, only in place of growth.
     Share,
@@ -117,8 +116,8 @@ enum Need {
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
     need: Need,
-    /// Decided once, or the pool could grow for each size in turn.
-    is_small: Option<bool>,
+    /// A small request counts as large from here on, or the pool could grow for each size in turn.
+    joined_large: bool,
     /// Small and large blocks may use each other's holes.
     mixes_sizes: bool,
     polled: bool,
@@ -156,8 +155,8 @@ impl Heap {
         let mut planner = Planner::new(self, timeline, request, attempt);
         let pool = &planner.heap.pools[planner.pool];
         pool.check_usable()?;
-        let is_small = planner.attempt.is_small.unwrap_or_else(|| planner.is_small());
-        (planner.attempt.is_small, planner.list) = (Some(is_small), request.list.sized(is_small));
+        let is_small = request.bytes < pool.small_below && !planner.attempt.joined_large;
+        planner.list = request.list.sized(is_small);
         let stages = if pool.spec.symmetric { &SYMMETRIC_STAGES[..] } else { &STAGES };
         let mut next = 0;
         loop {
@@ -185,14 +184,6 @@ impl<'a> Planner<'a> {
         Self { heap, timeline, request, attempt, list, pool, stream, starts_again: false }
     }
 
-    fn is_small(&self) -> bool {
-        let (blocks, pool) = (&self.heap.blocks, &self.heap.pools[self.pool]);
-        let own = blocks.list(self.list.sized(true));
-        let idle = own.bins.bytes + self.stream.map_or(0, |_| blocks.list(own.ready).bins.bytes);
-        self.request.bytes < pool.small_below
-            && !Policy::joins_large(self.request.bytes, idle, pool.reserved)
-    }
-
     fn run(&mut self, stage: Stage) -> Option<Step> {
         let is_short = self.attempt.need >= Need::Short;
         match stage {
@@ -204,6 +195,7 @@ impl<'a> Planner<'a> {
                 self.fit(self.list)
             }
             Stage::Adopt => self.adopt(),
+            Stage::Exchange if self.join_large() => self.again(),
             Stage::Exchange => self.take_from_large().then(|| self.fit(self.list))?,
             Stage::Share => (self.attempt.mixes_sizes || !self.list.is_small())
                 .then(|| self.fit(self.list.sized(!self.list.is_small())))?,

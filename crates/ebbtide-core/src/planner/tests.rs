@@ -235,11 +235,11 @@ fn small_blocks_keep_out_of_the_large_ones_pages() {
 fn a_small_block_joins_the_large_ones_once_small_holes_are_no_use() {
     let (mut s, [a, _]) = scene(1024, 32);
     s.alloc(a, 8);
-    let blocks = [1; 20].map(|mib| s.alloc(a, mib));
-    blocks[..16].iter().step_by(2).for_each(|&held| s.free(held));
-    assert_eq!([2, 2].map(|mib| s.alloc(a, mib).at), [3094, 3096]);
-    s.free(blocks[16]);
-    assert_eq!([2, 1].map(|mib| s.alloc(a, mib).at), [8, 3090]);
+    let blocks = [1; 36].map(|mib| s.alloc(a, mib));
+    blocks[..32].iter().step_by(2).for_each(|&held| s.free(held));
+    assert_eq!([2, 2].map(|mib| s.alloc(a, mib).at), [3110, 3112]);
+    s.free(blocks[32]);
+    assert_eq!([2, 1].map(|mib| s.alloc(a, mib).at), [8, 3106]);
 }
 
 #[test]
@@ -247,10 +247,10 @@ fn a_request_keeps_its_size_class_when_it_takes_a_page_from_the_small_blocks() {
     let (mut s, [a, _]) = scene(1024, 32);
     s.heap.policy.page_size = Some(2 * MIB);
     s.alloc(a, 8);
-    let blocks = [1; 28].map(|mib| s.alloc(a, mib));
-    (0..=20).step_by(2).for_each(|place| s.free(blocks[place]));
-    s.alloc(a, 16);
-    blocks[24..26].iter().for_each(|&held| s.free(held));
+    let blocks = [1; 52].map(|mib| s.alloc(a, mib));
+    (0..=44).step_by(2).for_each(|place| s.free(blocks[place]));
+    s.alloc(a, 32);
+    blocks[48..50].iter().for_each(|&held| s.free(held));
     let before = s.heap.stats.reserved_bytes;
     s.alloc(a, 3);
     assert_eq!(s.heap.stats.reserved_bytes - before, 2 * MIB);

@@ -137,6 +137,8 @@ impl Bench {
         comm.all_reduce(stream, whole, Reduce::Sum)?.synchronize()?;
         drop(part);
         empty(stream.runtime())?;
+        // A rank's abort also fails the calls that its peers have not yet seen finish.
+        self.barrier();
         Ok(comm)
     }
 

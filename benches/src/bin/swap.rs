@@ -75,19 +75,24 @@ impl Scene {
         Ok(self.copies.upload_blocks(&self.host, &mut self.cache, self.block, &pairs)?)
     }
 
-    /// The same bytes in one call of the driver's, which is the most that the link can do.
+    fn swap_out_and_in(&mut self) -> Result<()> {
+        self.swap_out()?;
+        self.swap_in()
+    }
+
+    /// As many bytes in one call of the driver's, which is the most that the link can do.
     fn raw(&mut self, to_host: bool) -> Result<()> {
         let cuda = self.copies.cuda_stream()?;
         cuda.context().bind_to_thread()?;
-        let (device, host) = (self.cache.address(), self.host.get_mut(..)?);
-        // SAFETY: both are idle and large enough, and the stream is drained before either is used.
-        unsafe {
+        let device = self.cache.address() + (BLOCKS / 2 * self.block) as u64;
+        let host = self.host.get_mut(..)?;
+        // SAFETY: both are large enough, only this stream uses them, and each measurement drains it.
+        Ok(unsafe {
             match to_host {
                 true => memcpy_dtoh_async(host, device, cuda.cu_stream()),
                 false => memcpy_htod_async(device, host, cuda.cu_stream()),
             }
-        }?;
-        Ok(self.copies.synchronize()?)
+        }?)
     }
 
     fn gigabytes_per_second(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<f64> {
@@ -106,18 +111,24 @@ impl Scene {
     }
 
     /// A step writes all the decoded blocks, so like attention it is bound by the device's memory.
-    fn decode_microseconds(&mut self, while_swapping: bool) -> Result<f64> {
+    /// The copies are queued once `lead` steps are.
+    fn decode_microseconds(
+        &mut self,
+        lead: usize,
+        copy: fn(&mut Self) -> Result<()>,
+    ) -> Result<f64> {
         self.compute.runtime().synchronize()?;
         let (began, decoded) = (Instant::now(), BLOCKS / 2 * self.block);
-        for step in 0..DECODE_STEPS {
+        for step in 1..=DECODE_STEPS {
             self.compute.fill(&mut self.cache.slice_mut(..decoded)?.cast_mut::<u32>()?, 1)?;
-            if while_swapping && step == 0 {
-                self.swap_out()?;
-                self.swap_in()?;
+            if step == lead {
+                copy(self)?;
             }
         }
         self.compute.synchronize()?;
-        Ok(began.elapsed().as_secs_f64() * 1e6 / DECODE_STEPS as f64)
+        let elapsed = began.elapsed();
+        self.copies.synchronize()?;
+        Ok(elapsed.as_secs_f64() * 1e6 / DECODE_STEPS as f64)
     }
 }
 
@@ -156,14 +167,22 @@ fn main() -> Result<()> {
         ("swap out, GB/s", &|scene| scene.gigabytes_per_second(Scene::swap_out)),
         ("swap in, GB/s", &|scene| scene.gigabytes_per_second(Scene::swap_in)),
         ("the host's time in a swap, µs", &Scene::host_microseconds),
-        ("decode step alone, µs", &|scene| scene.decode_microseconds(false)),
-        ("decode step beside swaps, µs", &|scene| scene.decode_microseconds(true)),
+        ("decode step alone, µs", &|scene| scene.decode_microseconds(1, |_| Ok(()))),
+        ("decode step beside swaps, µs", &|scene| {
+            scene.decode_microseconds(1, Scene::swap_out_and_in)
+        }),
+        ("the same, 8 steps ahead, µs", &|scene| {
+            scene.decode_microseconds(8, Scene::swap_out_and_in)
+        }),
         ("pinned allocation and drop, ns", &ours),
     ];
     rows.extend(theirs.as_ref().map(|theirs| ("the same in PyTorch, ns", theirs as Measure)));
     if runtime.device().backend == BackendKind::Cuda {
         rows.push(("one raw copy out, GB/s", &|scene| scene.gigabytes_per_second(|s| s.raw(true))));
         rows.push(("one raw copy in, GB/s", &|scene| scene.gigabytes_per_second(|s| s.raw(false))));
+        rows.push(("decode step beside those two, µs", &|scene| {
+            scene.decode_microseconds(1, |s| s.raw(true).and_then(|()| s.raw(false)))
+        }));
     }
     let mut samples = vec![Vec::new(); rows.len()];
     for _ in 0..ROUNDS {

@@ -228,6 +228,11 @@ fn ranks_that_are_killed_frozen_or_aborted() -> Result<()> {
         right += failures.iter().map(|(count, _)| count.parse::<usize>().unwrap()).sum::<usize>();
         reports.extend((how == 0).then(|| last_report - moment));
         struck[how] += 1;
+        let how = ["killed", "frozen", "aborted"][how];
+        println!(
+            "seed {seed}: rank {victim} {how}; the last error came {:.0?} later",
+            last_report - moment
+        );
         seeds.next();
     }
     reports.sort();

@@ -8,8 +8,10 @@
 //! turns, or one test's held stream could block another's driver calls.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
@@ -166,7 +168,18 @@ impl Plan {
             let runtime = Runtime::builder().backend(BackendKind::Cuda).open().unwrap();
             runtime.cuda_context().unwrap().clone()
         });
-        self.run_rank(BackendKind::Cuda, None, 0, directory.path(), scenario);
+        std::thread::scope(|scope| {
+            let (_running, ended) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                if ended.recv_timeout(self.time_limit) == Err(RecvTimeoutError::Timeout) {
+                    // A thread cannot be killed, and it has the context that the others need.
+                    _ = writeln!(std::io::stderr(), "{test} outlasted {:?}", self.time_limit);
+                    std::process::abort();
+                }
+            });
+            self.run_rank(BackendKind::Cuda, None, 0, directory.path(), scenario);
+        });
+        wait_for_teardowns();
     }
 
     fn in_processes(&self, test: &str, directory: &Path) {
@@ -216,6 +229,24 @@ impl Plan {
             }
             std::thread::sleep(Duration::from_millis(10));
         }
+    }
+}
+
+/// Communicators and runtimes end in the background. Freeing memory there can wait for the whole
+/// device, and so for a stream that the next test holds.
+fn wait_for_teardowns() {
+    // Linux keeps 15 bytes of a thread's name.
+    let ending =
+        ["ebbtide-watchdo", "ebbtide-teardow", "ebbtide-abort", "ebbtide-nccl", "ebbtide-unpin"];
+    let is_ending = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("comm"))
+            .is_ok_and(|name| ending.contains(&name.trim()))
+    };
+    let any_ending = || fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ending);
+    // Tests on other backends may be running too, so this cannot insist.
+    let began = Instant::now();
+    while any_ending() && began.elapsed() < PATIENCE / 12 {
+        std::thread::sleep(Duration::from_millis(5));
     }
 }
 

@@ -27,6 +27,7 @@ suite!(Plan::ranks(1), [host, cuda]:
     a_capture_waits_for_a_busy_device_before_it_fails,
     an_allocation_waits_for_released_pages_before_it_evicts,
 );
+suite!(Plan::ranks(1), [sim, host]: a_paged_cache_loses_only_as_many_blocks_as_the_request_needs);
 suite!(Plan::ranks(2), [host, cuda]: a_commit_evicts_rather_than_wait_for_a_receive);
 
 const ENTRY: usize = 2 << 20;
@@ -133,6 +134,36 @@ fn a_pool_whose_free_bytes_are_scattered_evicts_nothing_elsewhere(t: &Bench) -> 
     runtime.trim()?;
     out_of_memory(adapters.alloc::<u8>(&a, 5 << 20));
     assert_eq!(cache.len(), 20);
+    Ok(())
+}
+
+/// The victims are scattered, so the last block moves into each one's place.
+fn a_paged_cache_loses_only_as_many_blocks_as_the_request_needs(t: &Bench) -> Result<()> {
+    const WORDS: usize = 16 << 10;
+    let (runtime, a) = limited(t)?;
+    let (mut blocks, owners) = (a.growable::<u32>(1024 * WORDS)?, Vec::from_iter(0..1024u32));
+    blocks.commit(..)?;
+    for (mut block, &owner) in blocks.chunks_mut(WORDS)?.zip(&owners) {
+        a.fill(&mut block, owner)?;
+    }
+    let cache = Arc::new(Mutex::new((blocks, owners, fastrand::Rng::with_seed(1))));
+    let (evicted, copies) = (cache.clone(), a.clone());
+    let _evictor = runtime.add_evictor(move |pressure| {
+        let (blocks, owners, random) = &mut *evicted.lock().unwrap();
+        for _ in 0..pressure.shortfall_bytes.div_ceil(4 * WORDS as u64) {
+            let last = owners.len() - 1;
+            let victim = random.usize(..last);
+            copies.copy_blocks(blocks, WORDS, &[(last, victim)]).unwrap();
+            owners.swap_remove(victim);
+        }
+        blocks.release(owners.len() * WORDS..).is_ok()
+    });
+    let _request = a.alloc::<u8>(8 << 20)?;
+    let (blocks, owners, _) = &*cache.lock().unwrap();
+    assert_eq!(owners.len(), 1024 - 128);
+    for (place, &owner) in owners.iter().enumerate() {
+        t.expect(&a, &blocks.slice(place * WORDS..(place + 1) * WORDS)?, owner)?;
+    }
     Ok(())
 }
 

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use ebbtide::{
-    Buffer, Evictor, PoolOptions, Pressure, PressureCause, Result, Runtime, Sleep, Stream,
+    Buffer, Evictor, PoolOptions, Pressure, PressureCause, Reduce, Registration, Result, Runtime,
+    Sleep, Stream,
 };
 
 use crate::harness::{Bench, MIB, empty, open, open_soon, out_of_memory};
@@ -27,7 +28,10 @@ suite!(Plan::ranks(1), [host, cuda]:
     a_capture_waits_for_a_busy_device_before_it_fails,
     an_allocation_waits_for_released_pages_before_it_evicts,
 );
-suite!(Plan::ranks(1), [sim, host]: a_paged_cache_loses_only_as_many_blocks_as_the_request_needs);
+suite!(Plan::ranks(1), [sim, host]:
+    a_paged_cache_loses_only_as_many_blocks_as_the_request_needs,
+    a_request_waits_only_once_for_a_registration_that_cannot_end,
+);
 suite!(Plan::ranks(2), [host, cuda]: a_commit_evicts_rather_than_wait_for_a_receive);
 
 const ENTRY: usize = 2 << 20;
@@ -165,6 +169,22 @@ fn a_paged_cache_loses_only_as_many_blocks_as_the_request_needs(t: &Bench) -> Re
         t.expect(&a, &blocks.slice(place * WORDS..(place + 1) * WORDS)?, owner)?;
     }
     Ok(())
+}
+
+/// A wait after each eviction would outlast the closing communicator's deadline, and fail its call.
+fn a_request_waits_only_once_for_a_registration_that_cannot_end(t: &Bench) -> Result<()> {
+    let (runtime, a) = limited(t)?;
+    let (b, comm) = (runtime.stream()?, t.join(&runtime)?);
+    let pool = runtime.pool(PoolOptions::new("nccl").registered(2 * MIB))?;
+    comm.register(&pool, Registration::Buffers)?;
+    let gate = comm.stream().hold()?;
+    let call = comm.all_reduce(&b, b.alloc::<u32>(64)?, Reduce::Sum)?;
+    let (_cache, _evictor) = Cache::filling(&a);
+    drop((comm, pool));
+    a.alloc::<u8>(12 * ENTRY)?;
+    a.growable::<u8>(24 * ENTRY)?.commit(..)?;
+    drop(gate);
+    call.synchronize().map(drop)
 }
 
 fn a_commit_that_can_never_fit_evicts_nothing(t: &Bench) -> Result<()> {

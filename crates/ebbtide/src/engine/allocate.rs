@@ -102,7 +102,7 @@ impl Engine {
                 Step::FreeAddresses => self.unmap_idle_views(true, self.settings.deadline)?,
                 Step::Later => attempt.cannot_await_others = !await_others(&mut waiting_since),
                 Step::Sweep => {
-                    self.sweep(self.sweep_timeout(waiter))?;
+                    self.sweep(self.sweep_timeout(waiter), &mut squeeze.waited_for_deregistering)?;
                     self.make_room_under_cap(request)?;
                 }
                 Step::Evict if self.make_room(request, &mut squeeze, waiter.is_none())? => {}

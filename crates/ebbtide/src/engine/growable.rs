@@ -81,7 +81,7 @@ impl Engine {
 
     /// Lets go of the addresses that dropped growable buffers and idle views still hold.
     fn free_addresses(&self) -> Result<()> {
-        self.sweep(GRACE)?;
+        self.sweep(GRACE, &mut Duration::default())?;
         self.unmap_idle_views(true, Duration::ZERO)?;
         self.await_page_changes();
         Ok(())

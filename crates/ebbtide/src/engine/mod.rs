@@ -40,6 +40,7 @@ use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 pub(crate) use access::{Begun, Operand, Queued};
 use comm::Communicators;
@@ -187,7 +188,7 @@ impl Engine {
         let excess = state.heap.stats(&state.timeline).reserved_bytes.saturating_sub(most);
         drop(state);
         if excess > 0
-            && let Err(error) = self.release_idle(u64::MAX)
+            && let Err(error) = self.release_idle(u64::MAX, &mut Duration::default())
         {
             tracing::warn!(%error, "could not give back the pages beyond a new limit");
         }

@@ -67,6 +67,7 @@ pub(super) struct Squeeze {
     /// The count of frees, and since when it has stood there.
     frees: Option<(u64, Instant)>,
     waited: Duration,
+    pub waited_for_deregistering: Duration,
     is_last_try: bool,
     has_trimmed: bool,
 }
@@ -114,7 +115,7 @@ impl Engine {
             // In growing steps, since only some of that work may need to end.
             let step = squeeze.waited.max(GRACE).min(left);
             squeeze.waited += step;
-            return self.sweep(step).map(|_| true);
+            return self.sweep(step, &mut squeeze.waited_for_deregistering).map(|_| true);
         }
 
         let frees = self.stats().frees;
@@ -134,7 +135,7 @@ impl Engine {
                 squeeze.is_last_try = false;
                 self.state().heap.count_eviction();
                 // A dropped graph or pool frees nothing until its pages have been let go.
-                self.sweep(GRACE).map(|_| true)
+                self.sweep(GRACE, &mut squeeze.waited_for_deregistering).map(|_| true)
             }
         }
     }
@@ -163,7 +164,7 @@ impl Engine {
         if !(could_fit && (is_first || self.make_room(request, squeeze, true)?)) {
             return Ok(false);
         }
-        self.release_idle(u64::MAX)?;
+        self.release_idle(u64::MAX, &mut squeeze.waited_for_deregistering)?;
         self.await_page_changes();
         Ok(true)
     }

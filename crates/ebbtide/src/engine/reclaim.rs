@@ -13,7 +13,7 @@ use crate::{Result, Trimmed};
 /// How long a trim waits for work. Even on an idle stream, a new fence takes a moment to fire.
 pub(super) const GRACE: Duration = Duration::from_millis(10);
 
-/// How long a sweep waits for a dropped pool's registrations to end, which can need a peer.
+/// How long one trim or request waits for dropped pools' registrations, whose end can need a peer.
 const DEREGISTERING: Duration = Duration::from_secs(1);
 
 /// The closed pools that are looked at after each growth.
@@ -25,7 +25,7 @@ const HEADROOM_MARGIN: u64 = 64 << 20;
 impl Engine {
     pub fn trim(&self) -> Result<Trimmed> {
         self.state().heap.want(0);
-        let released = self.release_idle(u64::MAX)?;
+        let released = self.release_idle(u64::MAX, &mut Duration::default())?;
         self.unmap_idle_views(true, Duration::ZERO)?;
         self.release_idle_slabs(GRACE)?;
         self.await_page_changes();
@@ -48,9 +48,9 @@ impl Engine {
     }
 
     /// Releases up to `bytes` of idle pages, and returns how many bytes went in all.
-    pub(super) fn release_idle(&self, bytes: u64) -> Result<u64> {
+    pub(super) fn release_idle(&self, bytes: u64, waited: &mut Duration) -> Result<u64> {
         let _span = tracing::debug_span!("trim").entered();
-        let swept = self.sweep(GRACE)?;
+        let swept = self.sweep(GRACE, waited)?;
         Ok(swept
             + self.unmap(self.with_heap(|heap, timeline| heap.take_idle_up_to(timeline, bytes)))?)
     }
@@ -59,13 +59,18 @@ impl Engine {
     pub fn ensure_headroom(&self) -> Result<()> {
         match self.settings.headroom.saturating_sub(self.backend.free_bytes()?) {
             0 => Ok(()),
-            short => self.release_idle(short.saturating_add(HEADROOM_MARGIN)).map(drop),
+            short => self
+                .release_idle(short.saturating_add(HEADROOM_MARGIN), &mut Duration::default())
+                .map(drop),
         }
     }
 
     /// Finds out what has finished, then lets go of what nobody can use any more: ended streams,
     /// closed pools, and what the driver refused earlier. Returns the bytes released.
-    pub(super) fn sweep(&self, timeout: Duration) -> Result<u64> {
+    ///
+    /// `waited` is the caller's time so far on registrations that have to end, so that one which
+    /// sweeps again and again does not wait each time.
+    pub(super) fn sweep(&self, timeout: Duration, waited: &mut Duration) -> Result<u64> {
         if self.pauses.any() {
             return Ok(0);
         }
@@ -82,10 +87,11 @@ impl Engine {
         self.retry_refused()?;
         let began = Instant::now();
         while self.with_heap(|heap, timeline| heap.awaits_deregistering(timeline))
-            && began.elapsed() < DEREGISTERING
+            && *waited + began.elapsed() < DEREGISTERING
         {
             std::thread::sleep(Duration::from_millis(1));
         }
+        *waited += began.elapsed();
         self.release_unwanted(usize::MAX)
     }
 
@@ -154,7 +160,7 @@ impl Engine {
         if self.pauses.any() {
             return Ok(0);
         }
-        self.sweep(GRACE)?;
+        self.sweep(GRACE, &mut Duration::default())?;
         self.unmap(self.with_heap(Heap::take_unneeded))
     }
 }

@@ -44,7 +44,6 @@ fn a_late_rank_gets_an_error_and_not_what_an_aborted_peer_left(t: &Bench) -> Res
     // NCCL uses a different protocol for each.
     for words in [1024, 1 << 20] {
         let comm = t.join_warm(&a, words)?;
-        t.barrier();
         if t.rank == 0 {
             t.lose_peer();
             drop(comm.all_reduce(&a, ones(&a, words)?, Sum)?);
@@ -64,7 +63,6 @@ fn a_late_rank_gets_an_error_and_not_what_an_aborted_peer_left(t: &Bench) -> Res
 fn calls_that_were_queued_before_a_peer_aborted_fail_by_every_route(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;
     let comm = t.join_warm(&a, 1024)?;
-    t.barrier();
     let gate = (t.rank == 1).then(|| comm.stream().hold()).transpose()?;
     t.lose_peer();
     let call = || comm.all_reduce(&a, ones(&a, 1024)?, Sum);

@@ -44,7 +44,6 @@ fn a_smaller_replacement_works_while_the_old_one_is_held(t: &Bench) -> Result<()
 fn a_replacement_frees_the_streams_but_not_what_they_computed(t: &Bench) -> Result<()> {
     let (runtime, a) = t.open()?;
     let old = t.join_warm(&a, 64)?;
-    t.barrier();
     t.lose_peer();
     let spoilt = (t.rank == 0).then(|| result_and_copy(&a, &old)).transpose()?;
     t.barrier();
@@ -69,7 +68,6 @@ fn dropping_a_communicator_does_not_hide_a_failure_that_nobody_has_heard_of(
 ) -> Result<()> {
     let (runtime, a) = t.open()?;
     let (other, comm) = (alone(&runtime)?, t.join_warm(&a, 64)?);
-    t.barrier();
     if t.rank == 1 {
         t.barrier();
         abort(&comm);

@@ -30,7 +30,6 @@ suite!(Plan::ranks(3), [host, cuda]: a_send_queued_behind_a_failed_call_fails_at
 pub fn doomed(t: &Bench, runtime: &Runtime) -> Result<Option<(Stream, Communicator)>> {
     let a = runtime.stream()?;
     let comm = t.join_warm(&a, 64)?;
-    t.barrier();
     if t.rank == 1 {
         t.barrier();
         return Ok(None);

@@ -245,9 +245,8 @@ fn wait_for_teardowns() {
     let any_ending = || fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ending);
     // Tests on other backends may be running too, so this cannot insist.
     let began = Instant::now();
-    while any_ending() && began.elapsed() < PATIENCE / 12 {
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    let settled = || Ok(!any_ending() || began.elapsed() >= PATIENCE / 12);
+    eventually("the teardowns have ended", settled).unwrap();
 }
 
 /// The command for a copy of this binary that runs `test` as one of several NCCL ranks.

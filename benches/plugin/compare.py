@@ -26,7 +26,7 @@ MODEL_PACKAGES = {
     "graphed_training": "torchvision",
     "compiled_llama": "transformers.models.llama.modeling_llama",
 }
-JOBS = (*MODEL_PACKAGES, "record_stream")
+JOBS = (*MODEL_PACKAGES, "record_stream", "empty")
 DEFAULT_JOBS = ("resnet50", "llama", "record_stream")
 
 Figures = dict[str, Any]
@@ -91,6 +91,22 @@ def measure_model(
     return {allocator: summarise(results) for allocator, results in runs.items()}
 
 
+def measure_empty(workers: dict[str, ProcessPoolExecutor], rounds: int) -> Figures:
+    # The turns are short, so that a shared host's slow spells fall on every allocator alike.
+    turns: dict[str, list[float]] = {allocator: [] for allocator in workers}
+    for _ in range(50 * rounds):
+        for allocator, worker in workers.items():
+            turns[allocator].append(worker.submit(call, "time_empty", 4000).result())
+    return {
+        allocator: {
+            "median_ns": statistics.median(times),
+            "least_ns": min(times),
+            "digests": [],
+        }
+        for allocator, times in turns.items()
+    }
+
+
 def summarise(runs: list[Figures]) -> Figures:
     worst = max(runs, key=lambda run: run["peak_reserved_bytes"])
     return {
@@ -106,7 +122,7 @@ def summarise(runs: list[Figures]) -> Figures:
 def agree(results: Figures) -> bool:
     return (
         len({digest for figures in results.values() for digest in figures["digests"]})
-        == 1
+        <= 1
     )
 
 
@@ -121,10 +137,11 @@ def print_table(job: str, results: Figures) -> None:
         print(
             f"| {allocator} | {cells} | {' '.join(it[-12:] for it in figures['digests'])} |"
         )
-    print(
-        "\nThe results are",
-        "the same, bit for bit." if agree(results) else "DIFFERENT.",
-    )
+    if results["ebbtide"]["digests"]:
+        print(
+            "\nThe results are",
+            "the same, bit for bit." if agree(results) else "DIFFERENT.",
+        )
     sys.stdout.flush()
 
 
@@ -143,6 +160,9 @@ def measure(jobs: list[str], rounds: int, tokens: int) -> Figures:
                 it: measure_loop(ranks[it], tokens) for it in ranks
             }
             print_table("record_stream", results["record_stream"])
+        if "empty" in jobs:
+            results["empty"] = measure_empty(workers, rounds)
+            print_table("empty", results["empty"])
         for model in models:
             results[model] = measure_model(workers, model, rounds)
             print_table(model, results[model])

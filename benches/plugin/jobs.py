@@ -181,6 +181,14 @@ def run_model(name: str) -> dict[str, Any]:
     }
 
 
+def time_empty(calls: int) -> float:
+    """The host's time for one torch.empty and its free, in nanoseconds."""
+    start = time.perf_counter_ns()
+    for _ in range(calls):
+        torch.empty(4096, device="cuda")
+    return (time.perf_counter_ns() - start) / calls
+
+
 def run_record_stream(
     rank: int, store: str, tokens: int, all_reduces: int
 ) -> dict[str, Any]:

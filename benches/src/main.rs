@@ -49,6 +49,10 @@ struct Arguments {
     /// How long to repeat warm passes, for each allocator and workload.
     #[arg(long, value_name = "MS", default_value_t = 100)]
     warm_ms: u64,
+    /// How many turns the allocators take at each workload. Each one's fastest turn is reported,
+    /// which leaves out the spells in which a shared host is slow.
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
     /// Also writes the report as JSON.
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -107,7 +111,7 @@ fn measure_all(arguments: &Arguments) -> Result<Report> {
     let mut rows = Vec::new();
     for workload in workloads(arguments)? {
         let (mut row, start) = (Row::new(&workload), Instant::now());
-        for (contender, library) in &contenders {
+        for (contender, library) in (0..arguments.rounds).flat_map(|_| &contenders) {
             let effort = effort(*contender);
             let outcome = match library {
                 None if *contender == Contender::EbbtideC => {

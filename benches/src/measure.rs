@@ -28,7 +28,7 @@ pub struct Effort {
 }
 
 /// One allocator's figures on one workload.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Measurement {
     /// The peak of the first pass, by the allocator's own count.
     pub peak_reserved_bytes: u64,

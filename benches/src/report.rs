@@ -108,10 +108,19 @@ impl Row {
         }
     }
 
-    /// Adds one allocator's outcome.
+    /// Adds an allocator's outcome, unless it has failed before or had faster warm passes.
     pub fn record(&mut self, contender: Contender, outcome: anyhow::Result<Measurement>) {
-        let failed = |error| Outcome::Failed { error: format!("{error:#}") };
-        self.results.insert(contender.name(), outcome.map_or_else(failed, Outcome::Measured));
+        let outcome = match (self.results.get(contender.name()), outcome) {
+            (Some(Outcome::Failed { .. }), _) => return,
+            (Some(Outcome::Measured(best)), Ok(new))
+                if best.warm_ns_per_op <= new.warm_ns_per_op =>
+            {
+                return;
+            }
+            (_, Ok(new)) => Outcome::Measured(new),
+            (_, Err(error)) => Outcome::Failed { error: format!("{error:#}") },
+        };
+        self.results.insert(contender.name(), outcome);
     }
 
     pub(crate) fn measured(&self, contender: Contender) -> Option<&Measurement> {
@@ -169,4 +178,22 @@ fn geometric_mean(ratios: &[f64]) -> f64 {
 
 fn worst(ratios: &[f64]) -> f64 {
     ratios.iter().copied().fold(0.0, f64::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fastest_round_stands_unless_one_fails() {
+        let mut row = Row::new(&Workload::generated(Family::Streams)[0]);
+        let round = |warm_ns_per_op| Ok(Measurement { warm_ns_per_op, ..Measurement::default() });
+        for time in [9.0, 5.0, 7.0] {
+            row.record(Contender::Ebbtide, round(time));
+        }
+        assert_eq!(row.measured(Contender::Ebbtide).unwrap().warm_ns_per_op, 5.0);
+        row.record(Contender::Ebbtide, Err(anyhow::anyhow!("out of memory")));
+        row.record(Contender::Ebbtide, round(1.0));
+        assert!(row.measured(Contender::Ebbtide).is_none());
+    }
 }

@@ -23,14 +23,12 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
     evictors_are_asked_in_turn_until_they_are_dropped,
     the_budget_fits_beside_named_pools,
     a_limit_can_change,
+    a_paged_cache_loses_only_as_many_blocks_as_the_request_needs,
+    a_request_waits_only_once_for_a_registration_that_cannot_end,
 );
 suite!(Plan::ranks(1), [host, cuda]:
     a_capture_waits_for_a_busy_device_before_it_fails,
     an_allocation_waits_for_released_pages_before_it_evicts,
-);
-suite!(Plan::ranks(1), [sim, host]:
-    a_paged_cache_loses_only_as_many_blocks_as_the_request_needs,
-    a_request_waits_only_once_for_a_registration_that_cannot_end,
 );
 suite!(Plan::ranks(2), [host, cuda]: a_commit_evicts_rather_than_wait_for_a_receive);
 

@@ -22,9 +22,14 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
+/// Waits until this process has no teardown under way, or for `timeout`.
+pub fn await_teardowns(timeout: Duration) {
+    drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), timeout, |count| *count > 0));
+}
+
 fn watch_exit() {
     extern "C" fn exiting(status: c_int, _: *mut c_void) {
-        drop(ENDED.wait_timeout_while(lock(&UNDER_WAY), EXIT_TIMEOUT, |count| *count > 0));
+        await_teardowns(EXIT_TIMEOUT);
         if INSIDE_NCCL.load(Ordering::SeqCst) > 0 {
             // SAFETY: null flushes every stream, and the process is ending anyway.
             unsafe {

@@ -55,6 +55,8 @@ pub use access::Access;
 pub use account::{Account, AccountLine, Budget};
 pub use backend::books::AccountBasis;
 pub use backend::cuda::public as cuda;
+#[doc(hidden)]
+pub use background::await_teardowns;
 pub use buffer::{Buffer, GrowableBuffer, Readable, View, ViewMut, Writable};
 pub use comm::{Communicator, Finished, Group, InFlight, Registration};
 pub use comm_id::CommId;

@@ -179,7 +179,8 @@ impl Plan {
             });
             self.run_rank(BackendKind::Cuda, None, 0, directory.path(), scenario);
         });
-        wait_for_teardowns();
+        // Freeing memory in the background would wait for a stream that the next test holds.
+        ebbtide::await_teardowns(PATIENCE / 12);
     }
 
     fn in_processes(&self, test: &str, directory: &Path) {
@@ -230,23 +231,6 @@ impl Plan {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
-}
-
-/// Communicators and runtimes end in the background. Freeing memory there can wait for the whole
-/// device, and so for a stream that the next test holds.
-fn wait_for_teardowns() {
-    // Linux keeps 15 bytes of a thread's name.
-    let ending =
-        ["ebbtide-watchdo", "ebbtide-teardow", "ebbtide-abort", "ebbtide-nccl", "ebbtide-unpin"];
-    let is_ending = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("comm"))
-            .is_ok_and(|name| ending.contains(&name.trim()))
-    };
-    let any_ending = || fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ending);
-    // Tests on other backends may be running too, so this cannot insist.
-    let began = Instant::now();
-    let settled = || Ok(!any_ending() || began.elapsed() >= PATIENCE / 12);
-    eventually("the teardowns have ended", settled).unwrap();
 }
 
 /// The command for a copy of this binary that runs `test` as one of several NCCL ranks.

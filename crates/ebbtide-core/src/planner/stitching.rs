@@ -27,6 +27,32 @@ pub(super) struct Usable {
     head: Option<Part>,
 }
 
+/// The edges of pages that lie in or beside a hole, and some others that share their place in the
+/// table. It rules most views out with no search among the holes.
+struct FreeEdges {
+    table: [bool; 1024],
+    shift: u32,
+}
+
+impl FreeEdges {
+    fn of(holes: &Holes, granularity: u64) -> Self {
+        let (mut table, shift) = ([false; _], granularity.trailing_zeros());
+        for (_, hole) in &holes.0 {
+            let edges = hole.start.div_ceil(1 << shift)..(hole.end >> shift) + 1;
+            edges.take(table.len()).for_each(|edge| table[edge as usize % table.len()] = true);
+        }
+        Self { table, shift }
+    }
+
+    /// False if no free run can cross from one of the view's pieces into the next.
+    fn may_join(&self, view: &View) -> bool {
+        let has = |edge: u64| self.table[(edge >> self.shift) as usize % self.table.len()];
+        let seams = view.pieces.windows(2).map(|two| has(two[0].at_home().end) & has(two[1].home));
+        // Which seam it is cannot be predicted, so this takes no branch.
+        seams.fold(false, |any, seam| any | seam)
+    }
+}
+
 pub(super) fn length(range: &Range<u64>) -> u64 {
     range.end - range.start
 }
@@ -148,11 +174,17 @@ impl Planner<'_> {
         if holes.0.iter().map(|part| length(&part.1)).sum::<u64>() < bytes {
             return None;
         }
+        let edges = FreeEdges::of(&holes, self.heap.policy.granularity);
+        let one_will_do = holes.0.iter().any(|part| length(&part.1) >= bytes);
         let mut found: Option<(ViewId, &[Piece])> = None;
         for views in views.recent(VIEWS_SEARCHED) {
-            let mut earlier = views.take_while(|view| found.is_none_or(|found| view.0 < found.0));
-            found =
-                earlier.find_map(|(id, view)| Some((id, holes.run_for(view, bytes)?))).or(found);
+            let earlier = views.take_while(|view| found.is_none_or(|found| view.0 < found.0));
+            let mut likely = earlier.filter(|(_, view)| {
+                let is_likely = one_will_do || edges.may_join(view);
+                debug_assert!(is_likely || holes.run_for(view, bytes).is_none());
+                is_likely
+            });
+            found = likely.find_map(|(id, view)| Some((id, holes.run_for(view, bytes)?))).or(found);
         }
         let (view, pieces) = found?;
         let parts = first_bytes(holes.free_run(pieces), bytes);

@@ -8,6 +8,7 @@ use cudarc::driver::sys;
 use super::context::{Context, driver};
 use super::timeout;
 use crate::Result;
+use crate::background::Teardown;
 
 /// Allocations that are freed together.
 pub(super) struct Pinned {
@@ -44,14 +45,15 @@ impl Drop for Pinned {
             return;
         }
         let (context, addresses) = (self.context.clone(), std::mem::take(&mut self.addresses));
+        let teardown = Teardown::begin();
         let freeing = timeout::in_background("ebbtide-unpin", move || {
-            let _entered = context.enter_relaxed();
+            let (_teardown, _entered) = (teardown, context.enter_relaxed());
             for address in addresses {
                 // SAFETY: the address came from `allocate`, and the host has finished with it.
                 unsafe { sys::cuMemFreeHost(address as _) };
             }
         });
-        // A process that exits next should not find that thread inside the driver.
+        // On an idle device, it is then over before the caller queues work that it would wait for.
         _ = freeing.map(|done| done.recv_timeout(COURTESY));
     }
 }

@@ -15,6 +15,9 @@ suite!(Plan::ranks(2), [sim, host, cuda]:
     a_launch_has_the_deadline_of_its_captured_calls,
     a_receive_with_no_deadline_ends_with_a_lost_peer_or_a_shutdown,
 );
+suite!(Plan::ranks(2).in_own_processes(), [host, cuda]:
+    a_deadline_ends_a_receive_beside_which_another_communicator_closes,
+);
 
 const SHORT: Duration = Duration::from_millis(300);
 
@@ -163,4 +166,21 @@ fn a_receive_with_no_deadline_ends_with_a_lost_peer_or_a_shutdown(t: &Bench) -> 
         t.barrier();
     }
     Ok(())
+}
+
+/// NCCL frees a communicator only on an idle device, and no work can be queued while it waits.
+fn a_deadline_ends_a_receive_beside_which_another_communicator_closes(t: &Bench) -> Result<()> {
+    let (runtime, a) = t.open()?;
+    let (stages, other, b) = (pipeline(t, &a)?, t.join_warm(&a, 1024)?, runtime.stream()?);
+    let (batch, mut x) = (a.alloc::<u32>(64)?, b.alloc::<u32>(64)?);
+    let patient = stages.with_deadline(Some(10 * SHORT));
+    let stuck = (t.rank == 0).then(|| patient.receive(&a, batch, 1)).transpose()?;
+    drop(other);
+    std::thread::sleep(5 * SHORT);
+    b.fill(&mut x, 1)?;
+    if let Some(stuck) = stuck {
+        assert_eq!(failure(stuck.synchronize()).cause, FailureCause::Deadline(10 * SHORT));
+    }
+    t.barrier();
+    t.assert_holds(&b, &x, &[1; 64])
 }

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use ebbtide::cudarc::driver::CudaContext;
 use ebbtide::cudarc::driver::result::ctx;
 use ebbtide::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ebbtide::{Error, Runtime};
@@ -78,6 +79,32 @@ fn the_legacy_stream_works_and_the_per_thread_stream_cannot_be_attached() -> Out
         expected[1..1000].fill(1 << 40 | 3);
         assert_eq!(other.read(&wide)?, expected);
         assert_eq!(per_thread.clone_dtoh(&wide)?, expected, "it still works, by waiting");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn streams_are_ordered_while_another_context_is_current() -> Outcome {
+    in_processes(1, &[], |_| {
+        let runtime = on_gpu().open()?;
+        // SAFETY: the legacy stream lasts as long as its context.
+        let legacy = unsafe { runtime.attach_raw(std::ptr::null_mut()) }?;
+        let (own, theirs) = (runtime.stream()?, CudaContext::new_non_primary(0, 0)?);
+        theirs.bind_to_thread()?;
+        for (writer, reader) in [(&own, &legacy), (&legacy, &own), (&own, &runtime.stream()?)] {
+            let mut x = writer.upload(&[1u32; 4])?;
+            writer.fill(&mut x, 2)?;
+            let gate = writer.hold()?;
+            writer.fill(&mut x, 3)?;
+            drop(x.read_on(reader)?);
+            let behind = reader.fence()?;
+            thread::sleep(std::time::Duration::from_millis(50));
+            assert!(!behind.is_finished()?);
+            drop(gate);
+            assert_eq!(reader.read(&x)?, [3; 4]);
+        }
+        assert_eq!(ctx::get_current()?, Some(theirs.cu_ctx()));
         Ok(())
     })
 }

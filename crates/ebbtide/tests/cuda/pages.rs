@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use ebbtide::cuda::{self, Library};
 use ebbtide::cudarc::driver::sys::{self, CUdevice_attribute};
 use ebbtide::{PoolOptions, Sleep};
 
@@ -43,7 +44,7 @@ fn waking_beside_a_busy_stream_leaves_one_thread_however_many_pages() -> Outcome
         stream.write(&values, &mut weights)?;
         pool.sleep(Sleep::Offload)?;
 
-        // Freeing pinned memory waits for every stream, so each thread that does it is still there.
+        // Before CUDA 13, freeing waits for every stream, so each thread that does it is still there.
         let gate = busy.hold()?;
         pool.wake()?;
         let names = fs::read_dir("/proc/self/task")?
@@ -56,11 +57,38 @@ fn waking_beside_a_busy_stream_leaves_one_thread_however_many_pages() -> Outcome
     })
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn giving_pinned_memory_back_beside_a_stuck_stream_holds_up_no_other() -> Outcome {
+    in_processes(1, &[], |_| {
+        if cuda::load(Library::Driver)?.version.starts_with("12.") {
+            return Ok(());
+        }
+        let (runtime, other) = (on_gpu().open()?, on_gpu().open()?.stream()?);
+        let (stream, stuck) = (runtime.stream()?, runtime.stream()?);
+        let pool = runtime.pool(PoolOptions::new("weights"))?;
+        let mut weights = pool.alloc::<u32>(&stream, 4)?;
+        stream.fill(&mut weights, 1)?;
+        pool.sleep(Sleep::Offload)?;
+        other.read(&other.upload(&[1u8])?)?;
+
+        let _gate = stuck.hold()?;
+        pool.wake()?;
+        drop(runtime.pinned::<u8>(8 * MIB as usize)?);
+        runtime.trim()?;
+        drop(other);
+        stream.fill(&mut weights.slice_mut(2..)?, 2)?;
+        assert_eq!(stream.read(&weights)?, [1, 1, 2, 2]);
+        assert_eq!(runtime.stats().host_reserved_bytes, 0);
+        Ok(())
+    })
+}
+
 /// With one GPU it is shared with its owner, which makes the same calls.
 #[test]
 #[ignore = "needs a GPU"]
 fn another_gpu_can_use_pages_from_before_and_after_the_sharing() -> Outcome {
-    let (runtime, count) = (on_gpu().open()?, ebbtide::cuda::device_count()?);
+    let (runtime, count) = (on_gpu().open()?, cuda::device_count()?);
     let stream = runtime.stream()?;
     let before = stream.alloc::<u8>(8 * MIB as usize)?;
     runtime.share_memory_with(count - 1)?;

@@ -93,6 +93,17 @@ impl CudaBackend {
         self.context.cudarc()
     }
 
+    /// Makes a call that takes its context from its stream, and can be made twice. Entering the
+    /// context would be a twentieth of a hand-over's cost, and only the legacy stream needs it.
+    #[inline]
+    fn on_stream(&self, stream: RawStream, call: impl Fn() -> Result<()>) -> Result<()> {
+        if stream.0 != 0 && call().is_ok() {
+            return Ok(());
+        }
+        let _entered = self.context.enter()?;
+        call()
+    }
+
     pub fn share_pages_with(&self, ordinal: usize) -> Result<()> {
         let number = i32::try_from(ordinal).unwrap_or(i32::MAX);
         self.pages.share_with(result::device::get(number).map_err(during("cuDeviceGet"))?)
@@ -197,8 +208,7 @@ impl Streams for CudaBackend {
     }
 
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let _entered = self.context.enter()?;
-        streams::record(event, stream)
+        self.on_stream(stream, || streams::record(event, stream))
     }
 
     fn record_everywhere(&self, event: RawEvent) -> Result<()> {
@@ -208,9 +218,10 @@ impl Streams for CudaBackend {
     }
 
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        let _entered = self.context.enter()?;
         // SAFETY: both handles are alive.
-        unsafe { driver!(cuStreamWaitEvent(stream.cuda(), event.cuda(), 0)) }
+        self.on_stream(stream, || unsafe {
+            driver!(cuStreamWaitEvent(stream.cuda(), event.cuda(), 0))
+        })
     }
 
     fn finished(&self, event: RawEvent, timeout: Duration) -> Result<bool> {

@@ -23,19 +23,31 @@ struct Sharing {
     mappings: BTreeMap<u64, u64>,
 }
 
-fn location(device: sys::CUdevice) -> sys::CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+pub(super) fn location(kind: sys::CUmemLocationType, device: sys::CUdevice) -> sys::CUmemLocation {
     // SAFETY: a location is a kind and a device in every CUDA version. The second field's name is
     // not stable: it moved into a union in 13.2.
-    unsafe { std::mem::transmute([kind, device]) }
+    unsafe { std::mem::transmute([kind as i32, device]) }
 }
 
-fn access_for(device: sys::CUdevice) -> sys::CUmemAccessDesc {
+fn on_gpu(device: sys::CUdevice) -> sys::CUmemLocation {
+    location(sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, device)
+}
+
+pub(super) fn properties_at(location: sys::CUmemLocation) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location,
+        // SAFETY: zero is a valid value of each field, and asks for nothing special.
+        ..unsafe { std::mem::zeroed() }
+    }
+}
+
+pub(super) fn access_from(location: sys::CUmemLocation) -> sys::CUmemAccessDesc {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    sys::CUmemAccessDesc { location: location(device), flags }
+    sys::CUmemAccessDesc { location, flags }
 }
 
-fn set_access(address: u64, bytes: u64, access: &[sys::CUmemAccessDesc]) -> Result<()> {
+pub(super) fn set_access(address: u64, bytes: u64, access: &[sys::CUmemAccessDesc]) -> Result<()> {
     // SAFETY: the pointer is to that many descriptors.
     unsafe { driver!(cuMemSetAccess(address, bytes as usize, access.as_ptr(), access.len())) }
 }
@@ -54,12 +66,7 @@ impl Pages {
     }
 
     fn properties(&self) -> sys::CUmemAllocationProp {
-        let mut properties = sys::CUmemAllocationProp {
-            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: location(self.context.cudarc().cu_device()),
-            // SAFETY: zero is a valid value of each field, and asks for nothing special.
-            ..unsafe { std::mem::zeroed() }
-        };
+        let mut properties = properties_at(on_gpu(self.context.cudarc().cu_device()));
         // As `cudaMalloc`'s memory is: the application may register any buffer for RDMA.
         properties.allocFlags.gpuDirectRDMACapable = self.rdma.into();
         properties
@@ -142,7 +149,8 @@ impl Pages {
 
     pub fn grant_access(&self, address: u64, bytes: u64) -> Result<()> {
         let _entered = self.context.enter_relaxed()?;
-        let access: Vec<_> = lock(&self.sharing).devices.iter().copied().map(access_for).collect();
+        let access: Vec<_> =
+            lock(&self.sharing).devices.iter().map(|&gpu| access_from(on_gpu(gpu))).collect();
         set_access(address, bytes, &access)
     }
 
@@ -152,7 +160,7 @@ impl Pages {
         // Held throughout, so that no mapping goes meanwhile or is left out.
         let mut sharing = lock(&self.sharing);
         for (&address, &bytes) in &sharing.mappings {
-            set_access(address, bytes, &[access_for(device)])?;
+            set_access(address, bytes, &[access_from(on_gpu(device))])?;
         }
         if !sharing.devices.contains(&device) {
             sharing.devices.push(device);

@@ -4,7 +4,7 @@
 //! deadline. So every such copy goes through pinned slots, and all the waiting is ours.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::context::{Context, driver};
@@ -203,7 +203,7 @@ impl Drop for Staging {
 struct Saved {
     pages: Vec<SavedPage>,
     /// One for all the pages, since freeing each takes a thread and may take a wait.
-    memory: Pinned,
+    memory: Arc<Pinned>,
 }
 
 struct SavedPage {
@@ -212,21 +212,41 @@ struct SavedPage {
     bytes: usize,
 }
 
+impl Saved {
+    /// Queues a copy for each page, and waits for it.
+    fn copy_each(
+        &self,
+        (stream, timeout): (RawStream, Duration),
+        what: &'static str,
+        copy: impl Fn(&SavedPage) -> Result<()>,
+    ) -> Result<()> {
+        self.pages.iter().try_for_each(|page| {
+            copy(page)?;
+            // A copy that has not finished may yet run, so its memory is leaked.
+            drain_once(stream, what, timeout).inspect_err(|_| std::mem::forget(self.memory.clone()))
+        })
+    }
+}
+
 pub(super) fn offload(
     context: &Context,
     stream: RawStream,
     pages: &[(u64, u64)],
     timeout: Duration,
 ) -> Result<Opaque> {
-    let mut saved = Saved { pages: Vec::new(), memory: Pinned::new(context) };
-    for &(device, bytes) in pages {
-        let bytes = bytes as usize;
-        let host = saved.memory.allocate(bytes)?;
-        // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-        unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }?;
-        drain_once(stream, "offloading a pool", timeout)?;
-        saved.pages.push(SavedPage { device, host, bytes });
-    }
+    let mut memory = Pinned::new(context);
+    let pages = pages.iter().map(|&(device, bytes)| {
+        Ok(SavedPage { device, host: memory.allocate(bytes as usize)?, bytes: bytes as usize })
+    });
+    let saved = Saved { pages: pages.collect::<Result<_>>()?, memory: Arc::new(memory) };
+    saved.copy_each(
+        (stream, timeout),
+        "offloading a pool",
+        |&SavedPage { device, host, bytes }| {
+            // SAFETY: both ranges hold `bytes`, and the host's is not freed under the copy.
+            unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }
+        },
+    )?;
     Ok(Box::new(saved))
 }
 
@@ -234,10 +254,9 @@ pub(super) fn restore(stream: RawStream, saved: &Opaque, timeout: Duration) -> R
     let saved: &Saved = saved.downcast_ref().ok_or_else(|| {
         Error::InvalidArgument("these contents were saved by another backend".to_owned())
     })?;
-    saved.pages.iter().try_for_each(|&SavedPage { device, host, bytes }| {
-        // SAFETY: both ranges hold `bytes`, and pinned memory is not freed under a copy.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }?;
-        drain_once(stream, "restoring a pool", timeout)
+    saved.copy_each((stream, timeout), "restoring a pool", |&SavedPage { device, host, bytes }| {
+        // SAFETY: both ranges hold `bytes`, and the host's is not freed under the copy.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }
     })
 }
 

@@ -14,6 +14,10 @@ use crate::{Element, Result, Runtime};
 /// Pinned host memory for a number of elements. Its copies are tracked by range, as a
 /// [`Buffer`](crate::Buffer)'s uses are, and it too can be dropped at any time.
 ///
+/// Copy it with [`Stream::upload_from`](crate::Stream::upload_from) and its like. cudarc's copies of
+/// a pinned slice return before they have run, and are not tracked: wait for one before its borrow
+/// ends. Other GPUs may be unable to reach the memory.
+///
 /// ```
 /// let runtime = ebbtide::Runtime::builder().open()?;
 /// let stream = runtime.stream()?;
@@ -33,8 +37,8 @@ impl Runtime {
     /// Allocates `len` elements of pinned host memory, with unspecified contents.
     ///
     /// The memory is pooled under the `host_limit` setting. It goes back to the driver at a trim, or
-    /// at that limit, where the host may also wait for dropped buffers' copies. CUDA takes it back only
-    /// once the whole device is idle, and can hold up other threads' calls until then.
+    /// at that limit, where the host may also wait for dropped buffers' copies. A driver older than
+    /// CUDA 13 takes it back only once the whole device is idle, and holds up other threads until then.
     #[track_caller]
     pub fn pinned<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
         Ok(HostBuffer { block: self.engine.allocate_pinned::<T>(len)?, len, _element: PhantomData })

@@ -47,7 +47,7 @@ impl Runtime {
         Ok(self.watched(unsafe { self.cuda()?.adopt_raw(stream) }?, true))
     }
 
-    /// Lets kernels on another GPU, by its number, use all of this runtime's memory from now on.
+    /// Lets kernels on another GPU, by its number, use this runtime's device memory from now on.
     /// Their work is not tracked: order it with a stream here before a buffer is dropped.
     pub fn share_memory_with(&self, device: usize) -> Result<()> {
         self.cuda()?.share_pages_with(device)

@@ -97,8 +97,10 @@ impl CudaBackend {
     /// context would be a twentieth of a hand-over's cost, and only the legacy stream needs it.
     #[inline]
     fn on_stream(&self, stream: RawStream, call: impl Fn() -> Result<()>) -> Result<()> {
-        if stream.0 != 0 && call().is_ok() {
-            return Ok(());
+        if stream.0 != 0
+            && let outcome @ (Ok(()) | Err(Error::Capture(_))) = call()
+        {
+            return outcome;
         }
         let _entered = self.context.enter()?;
         call()

@@ -88,6 +88,11 @@ impl Pinned {
         Ok(address as usize)
     }
 
+    /// For memory that a copy may still use.
+    pub fn leak(&mut self) {
+        self.allocations.drain(..).for_each(std::mem::forget);
+    }
+
     pub fn absorb(&mut self, mut other: Self) {
         self.allocations.append(&mut other.allocations);
     }

@@ -4,7 +4,8 @@
 //! deadline. So every such copy goes through pinned slots, and all the waiting is ours.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::context::{Context, driver};
@@ -203,7 +204,9 @@ impl Drop for Staging {
 struct Saved {
     pages: Vec<SavedPage>,
     /// One for all the pages, since freeing each takes a thread and may take a wait.
-    memory: Arc<Pinned>,
+    memory: Pinned,
+    /// The last wake gave up on a copy, which may yet run.
+    is_in_use: AtomicBool,
 }
 
 struct SavedPage {
@@ -212,19 +215,11 @@ struct SavedPage {
     bytes: usize,
 }
 
-impl Saved {
-    /// Queues a copy for each page, and waits for it.
-    fn copy_each(
-        &self,
-        (stream, timeout): (RawStream, Duration),
-        what: &'static str,
-        copy: impl Fn(&SavedPage) -> Result<()>,
-    ) -> Result<()> {
-        self.pages.iter().try_for_each(|page| {
-            copy(page)?;
-            // A copy that has not finished may yet run, so its memory is leaked.
-            drain_once(stream, what, timeout).inspect_err(|_| std::mem::forget(self.memory.clone()))
-        })
+impl Drop for Saved {
+    fn drop(&mut self) {
+        if *self.is_in_use.get_mut() {
+            self.memory.leak();
+        }
     }
 }
 
@@ -234,19 +229,17 @@ pub(super) fn offload(
     pages: &[(u64, u64)],
     timeout: Duration,
 ) -> Result<Opaque> {
-    let mut memory = Pinned::new(context);
-    let pages = pages.iter().map(|&(device, bytes)| {
-        Ok(SavedPage { device, host: memory.allocate(bytes as usize)?, bytes: bytes as usize })
-    });
-    let saved = Saved { pages: pages.collect::<Result<_>>()?, memory: Arc::new(memory) };
-    saved.copy_each(
-        (stream, timeout),
-        "offloading a pool",
-        |&SavedPage { device, host, bytes }| {
-            // SAFETY: both ranges hold `bytes`, and the host's is not freed under the copy.
-            unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }
-        },
-    )?;
+    let mut saved =
+        Saved { pages: Vec::new(), memory: Pinned::new(context), is_in_use: false.into() };
+    for &(device, bytes) in pages {
+        let (mut page, bytes) = (Pinned::new(context), bytes as usize);
+        let host = page.allocate(bytes)?;
+        // SAFETY: both ranges hold `bytes`, and the host's is not freed under the copy.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(host as _, device, bytes, stream.cuda())) }?;
+        drain_once(stream, "offloading a pool", timeout).inspect_err(|_| page.leak())?;
+        saved.memory.absorb(page);
+        saved.pages.push(SavedPage { device, host, bytes });
+    }
     Ok(Box::new(saved))
 }
 
@@ -254,10 +247,13 @@ pub(super) fn restore(stream: RawStream, saved: &Opaque, timeout: Duration) -> R
     let saved: &Saved = saved.downcast_ref().ok_or_else(|| {
         Error::InvalidArgument("these contents were saved by another backend".to_owned())
     })?;
-    saved.copy_each((stream, timeout), "restoring a pool", |&SavedPage { device, host, bytes }| {
+    let restored = saved.pages.iter().try_for_each(|&SavedPage { device, host, bytes }| {
         // SAFETY: both ranges hold `bytes`, and the host's is not freed under the copy.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }
-    })
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host as _, bytes, stream.cuda())) }?;
+        drain_once(stream, "restoring a pool", timeout)
+    });
+    saved.is_in_use.store(restored.is_err(), Ordering::Relaxed);
+    restored
 }
 
 fn drain(stream: RawStream, event: RawEvent, what: &'static str, timeout: Duration) -> Result<()> {

@@ -26,7 +26,8 @@ MODEL_PACKAGES = {
     "graphed_training": "torchvision",
     "compiled_llama": "transformers.models.llama.modeling_llama",
 }
-JOBS = (*MODEL_PACKAGES, "record_stream", "empty")
+JOBS_WITH_RESULTS = (*MODEL_PACKAGES, "record_stream")
+JOBS = (*JOBS_WITH_RESULTS, "empty")
 DEFAULT_JOBS = ("resnet50", "llama", "record_stream")
 
 Figures = dict[str, Any]
@@ -122,7 +123,7 @@ def summarise(runs: list[Figures]) -> Figures:
 def agree(results: Figures) -> bool:
     return (
         len({digest for figures in results.values() for digest in figures["digests"]})
-        <= 1
+        == 1
     )
 
 
@@ -137,7 +138,7 @@ def print_table(job: str, results: Figures) -> None:
         print(
             f"| {allocator} | {cells} | {' '.join(it[-12:] for it in figures['digests'])} |"
         )
-    if results["ebbtide"]["digests"]:
+    if job in JOBS_WITH_RESULTS:
         print(
             "\nThe results are",
             "the same, bit for bit." if agree(results) else "DIFFERENT.",
@@ -205,7 +206,8 @@ def main() -> int:
         draft = arguments.json.with_name(f".{arguments.json.name}.{os.getpid()}")
         draft.write_text(json.dumps(report, indent=2) + "\n")
         draft.replace(arguments.json)
-    return 0 if all(map(agree, report["jobs"].values())) else 1
+    compared = [it for job, it in report["jobs"].items() if job in JOBS_WITH_RESULTS]
+    return 0 if all(map(agree, compared)) else 1
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ use ebbtide::Reduce::Sum;
 use ebbtide::{Buffer, Communicator, Error, PoolOptions, Result, Sleep, Stream};
 
 use crate::harness::{
-    Bench, assert_at_most, empty, empty_after_foreign_graphs, eventually, out_of_memory,
+    Bench, assert_at_most, empty, empty_after_foreign_graphs, eventually, failure, out_of_memory,
 };
 
 suite!(Plan::ranks(2), [sim, host, cuda]:
     graphs_of_every_batch_share_one_pool_and_give_the_same_bits,
+    a_graph_dropped_beside_a_receive_holds_up_no_other_work,
     dropping_the_graph_first_ends_cleanly,
     dropping_the_communicator_first_ends_cleanly,
     dropping_the_buffer_first_ends_cleanly,
@@ -73,6 +74,34 @@ fn graphs_of_every_batch_share_one_pool_and_give_the_same_bits(t: &Bench) -> Res
     }
     drop((graphs, pool, input, output));
     empty(&runtime)
+}
+
+/// The sender never comes, as if it were waiting for that other work.
+fn a_graph_dropped_beside_a_receive_holds_up_no_other_work(t: &Bench) -> Result<()> {
+    let ((runtime, a), words) = (t.open()?, t.words(64));
+    let (b, comm) = (runtime.stream()?, t.join_warm(&a, words)?);
+    t.connect(&comm, &a, [1, 0])?;
+    let (mut input, mut output, message) = (a.alloc(words)?, a.alloc(words)?, a.alloc::<u32>(64)?);
+    a.fill(&mut input, 1)?;
+    let (graph, ()) =
+        a.capture(&runtime.graph_pool(), || forward(&comm, &a, &input, &mut output, words))?;
+    t.barrier();
+    graph.launch(&a)?;
+    a.synchronize()?;
+    t.barrier();
+    if t.rank == 0 {
+        t.lose_peer();
+        let receiving = comm.receive(&a, message, 1)?;
+        drop(graph);
+        b.fill(&mut output, 2)?;
+        t.expect(&b, &output, 2)?;
+        b.synchronize()?;
+        comm.check()?;
+        comm.abort();
+        failure(receiving.synchronize());
+    }
+    t.barrier();
+    Ok(())
 }
 
 /// Drops graph, communicator, buffer and runtime in the six orders that begin with `first`.

@@ -44,6 +44,11 @@ pub(crate) trait Backend:
 {
     fn device(&self) -> &Device;
 
+    /// The same for backends whose calls can hold each other up.
+    fn context_id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     fn as_cuda(&self) -> Option<&cuda::CudaBackend> {
         None
     }

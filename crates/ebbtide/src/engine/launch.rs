@@ -104,8 +104,7 @@ impl Captured {
 }
 
 impl Drop for Captured {
-    /// NCCL needs a graph to go before its communicator, which the fields still hold here.
     fn drop(&mut self) {
-        self.engine().backend.destroy_graph(self.raw);
+        self.engine().discard_graph(self.raw);
     }
 }

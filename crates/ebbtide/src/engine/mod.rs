@@ -7,6 +7,7 @@ mod access;
 mod allocate;
 mod capture;
 mod comm;
+mod discard;
 mod failures;
 mod growable;
 mod kept;
@@ -79,6 +80,7 @@ pub(crate) struct Engine {
     pauses: Pauses,
     hooks: Ranked<Hooks>,
     wakers: Ranked<wakers::Wakers>,
+    discarded: discard::Discarded,
     pub addresses: Range<u64>,
     pub backend_reason: String,
     /// Dropping it stops the idle-release thread.

@@ -45,6 +45,7 @@ impl Engine {
             pauses: Default::default(),
             hooks: Ranked::new(Rank::Leaf, Default::default()),
             wakers: Ranked::new(Rank::Leaf, Default::default()),
+            discarded: Default::default(),
             _idle_release: stop,
             backend: Unlocked::new(backend),
             settings,

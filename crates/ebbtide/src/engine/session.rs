@@ -62,7 +62,7 @@ impl Capturing<'_> {
         let (engine, joined) = (&self.stream.engine, self.capture.join_lanes(self.stream));
         let graph = engine.charge("graphs", || engine.backend.end_capture(self.stream.raw));
         if let (Err(_), Ok(unwanted)) = (&joined, &graph) {
-            engine.backend.destroy_graph(*unwanted);
+            engine.discard_graph(*unwanted);
         }
         joined.and(graph)
     }
@@ -73,7 +73,7 @@ impl Drop for Capturing<'_> {
         if self.begun
             && let Ok(unwanted) = self.end()
         {
-            self.stream.engine.backend.destroy_graph(unwanted);
+            self.stream.engine.discard_graph(unwanted);
         }
         self.capture.close_lanes().iter().for_each(|stream| stream.leave());
         self.capture.pool.capturing.store(false, Release);

@@ -136,6 +136,10 @@ impl Backend for CudaBackend {
         &self.device
     }
 
+    fn context_id(&self) -> usize {
+        self.context().cu_ctx().addr()
+    }
+
     fn as_cuda(&self) -> Option<&Self> {
         Some(self)
     }

@@ -94,6 +94,10 @@ impl Backend for SimBackend {
     fn device(&self) -> &Device {
         &self.device
     }
+
+    fn context_id(&self) -> usize {
+        Arc::as_ptr(&self.machine).addr()
+    }
 }
 
 impl Memory for SimBackend {
@@ -342,7 +346,11 @@ impl Graphs for SimBackend {
     }
 
     fn destroy_graph(&self, graph: RawGraph) {
-        self.machine.destroy(CallKind::DestroyGraph, |s| s.destroy_graph(graph));
+        self.machine.destroy(CallKind::DestroyGraph, |state| {
+            state.destroy_graph(graph)?;
+            let stall = "a graph was destroyed while a call waited for a peer, which stalls a GPU";
+            if state.timeline.awaits_a_peer() { Err(Violation::misuse(stall)) } else { Ok(()) }
+        });
     }
 
     fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {

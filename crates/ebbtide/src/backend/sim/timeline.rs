@@ -129,6 +129,10 @@ impl Timeline {
         self.obstacles.iter().any(|&(tick, _)| point.includes(tick))
     }
 
+    pub fn awaits_a_peer(&self) -> bool {
+        self.obstacles.iter().any(|(_, obstacle)| matches!(obstacle, Obstacle::Link(_)))
+    }
+
     /// Whether the work before `point` has finished, which it does if the host is `waiting`.
     pub fn finished(&mut self, point: &Clock, waiting: bool) -> bool {
         if self.seen.includes_all(point) {

@@ -14,7 +14,7 @@ pub(crate) use calls::Calls;
 use ebbtide_core::Stamp;
 pub(super) use health::Turn;
 pub(crate) use health::Watchdog;
-pub(super) use roster::Communicators;
+pub(super) use roster::{Communicators, in_a_lull};
 
 use super::{Engine, State, StreamState};
 use crate::Result;

@@ -43,8 +43,9 @@ impl Communicators {
     pub(super) fn add(&self, watchdog: &Arc<Watchdog>) {
         watchdog.engine.state().failures.at_risk.push(watchdog.number);
         lock(&self.open).push(watchdog.clone());
+        lock(&EVERY_OPEN).push((std::process::id(), Arc::downgrade(watchdog)));
         if watchdog.peers.is_some() {
-            say_goodbye_at_exit(watchdog);
+            say_goodbye_at_exit();
         }
     }
 
@@ -128,15 +129,33 @@ impl Communicators {
     }
 }
 
+fn of_this_process(open: &[(u32, Weak<Watchdog>)]) -> impl Iterator<Item = Arc<Watchdog>> {
+    let ours = open.iter().filter(|(process, _)| *process == std::process::id());
+    ours.filter_map(|(_, watchdog)| watchdog.upgrade())
+}
+
+/// Runs `work` if no communicator in this context, of any runtime, has an unfinished call, and says
+/// whether it did. None can begin one meanwhile.
+pub(in crate::engine) fn in_a_lull(context: usize, work: impl FnOnce()) -> bool {
+    let every = lock(&EVERY_OPEN).clone();
+    let is_there = |watchdog: &Arc<Watchdog>| watchdog.engine.backend.context_id() == context;
+    let open: Vec<_> = of_this_process(&every).filter(is_there).collect();
+    open.iter().for_each(|watchdog| watchdog.poll_oldest(Duration::ZERO, Duration::ZERO));
+    let turns: Option<Vec<_>> = open.iter().map(|watchdog| watchdog.turn.try_lock()).collect();
+    let is_idle = |watchdog: &Arc<Watchdog>| lock(&watchdog.watch).oldest().is_none();
+    (turns.is_some() && open.iter().all(is_idle)).then(work).is_some()
+}
+
 /// A program may exit with a communicator open and its work done. That is no death.
-fn say_goodbye_at_exit(watchdog: &Arc<Watchdog>) {
+fn say_goodbye_at_exit() {
     extern "C" fn at_exit() {
         // In a forked child, a thread that does not exist there may hold the lock.
         let Some(open) = EVERY_OPEN.try_lock().map(|open| open.clone()) else { return };
-        let ours = open.iter().filter(|(process, _)| *process == std::process::id());
-        for watchdog in ours.filter_map(|(_, watchdog)| watchdog.upgrade()) {
-            watchdog.poll_oldest(Duration::ZERO, Duration::ZERO);
-            watchdog.say_last_word(0);
+        for watchdog in of_this_process(&open) {
+            if watchdog.peers.is_some() {
+                watchdog.poll_oldest(Duration::ZERO, Duration::ZERO);
+                watchdog.say_last_word(0);
+            }
             // The last handle would tear the runtime down, which is too late now.
             std::mem::forget(watchdog);
         }
@@ -144,5 +163,4 @@ fn say_goodbye_at_exit(watchdog: &Arc<Watchdog>) {
     static REGISTER: Once = Once::new();
     // SAFETY: the handler is a plain function that does not unwind.
     REGISTER.call_once(|| _ = unsafe { libc::atexit(at_exit) });
-    lock(&EVERY_OPEN).push((std::process::id(), Arc::downgrade(watchdog)));
 }

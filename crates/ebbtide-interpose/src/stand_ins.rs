@@ -5,8 +5,9 @@
 //! per-thread handle, which means another stream on each thread. On the legacy stream, such an
 //! event would order all blocking streams after one another, and break their captures.
 //!
-//! So the runtime sees a *stand-in*, which waits for the caller's stream before a free. It has no
-//! work of its own, so the caller's stream waits for it only after the runtime has given it a wait.
+//! So the runtime sees a *stand-in*. A free records an event on the caller's stream, and the
+//! stand-in waits for the latest when the runtime puts a fence on it, which is rare. It has no work
+//! of its own, so the caller's stream waits for it only after the runtime has given it a wait.
 //!
 //! A stand-in serves one stream at a time. Were it shared, one stream would wait for another's
 //! work, which may be a receive whose sender is waiting for the first.
@@ -15,9 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ebbtide::cudarc::driver::result::stream::StreamKind;
-use ebbtide::cudarc::driver::sys::{
-    self, CUcontext, CUevent, CUevent_flags, CUevent_wait_flags, CUstream,
-};
+use ebbtide::cudarc::driver::sys::{self, CUcontext, CUevent_flags, CUevent_wait_flags, CUstream};
 use ebbtide::cudarc::driver::{CudaEvent, result};
 use ebbtide::{Runtime, Stream};
 use rustc_hash::FxHashMap;
@@ -47,9 +46,11 @@ struct Table {
 /// It goes to no other stream while a caller holds it.
 pub(crate) struct StandIn {
     pub stream: Stream,
-    /// Comes after every free and every wait that has been passed on. Locked from a record until
-    /// the wait for it is queued.
-    event: Mutex<CudaEvent>,
+    /// On the served stream, after every free. Locked so that its records keep their order.
+    freed: Mutex<CudaEvent>,
+    /// On `stream`, after every wait that has been passed on. Locked from a record until the wait
+    /// for it is queued.
+    waited: Mutex<CudaEvent>,
     /// How many of the runtime's waits on `stream` the served stream follows.
     waits_passed_on: AtomicU64,
 }
@@ -135,19 +136,18 @@ impl Table {
 
 impl StandIn {
     fn new(runtime: &Runtime) -> Result<Arc<Self>> {
-        let event = Mutex::new(runtime.cuda_context()?.new_event(None)?);
+        let context = runtime.cuda_context()?;
+        let (freed, waited) = (context.new_event(None)?, context.new_event(None)?.into());
         let stream = new_stream(runtime, "stand-in")?;
-        Ok(Arc::new(Self { stream, event, waits_passed_on: 0.into() }))
+        // SAFETY: the stream is new, and a stand-in stays in its table as long as the process lasts.
+        unsafe { stream.put_fences_behind(freed.cu_event()) };
+        Ok(Arc::new(Self { stream, freed: freed.into(), waited, waits_passed_on: 0.into() }))
     }
 
     fn is_idle(&self) -> bool {
-        let event = lock(&self.event);
-        if self.waits_passed_on.load(Ordering::Acquire) == self.stream.waits() {
-            return event.is_complete();
-        }
-        // A request failed after it was given a wait, which the event does not cover.
         // SAFETY: our own stream is never destroyed.
-        self.handle().is_ok_and(|ours| unsafe { sys::cuStreamQuery(ours) }.result().is_ok())
+        let has_drained = |ours| unsafe { sys::cuStreamQuery(ours) }.result().is_ok();
+        lock(&self.freed).is_complete() && self.handle().is_ok_and(has_drained)
     }
 
     /// Makes `served` follow the waits that the runtime has queued on this stand-in.
@@ -158,23 +158,26 @@ impl StandIn {
     pub unsafe fn precede(&self, served: CUstream) -> Result<()> {
         let waits = self.stream.waits();
         if self.waits_passed_on.load(Ordering::Acquire) < waits {
-            let event = lock(&self.event);
+            let waited = lock(&self.waited);
             // SAFETY: the caller's promise, and our own stream is never destroyed.
-            unsafe { order(self.handle()?, event.cu_event(), served) }?;
+            unsafe {
+                result::event::record(waited.cu_event(), self.handle()?)?;
+                result::stream::wait_event(served, waited.cu_event(), WAIT)?;
+            }
             self.waits_passed_on.fetch_max(waits, Ordering::Release);
         }
         Ok(())
     }
 
-    /// Makes this stand-in wait for what is queued on `served`.
+    /// Makes this stand-in's later fences follow what is queued on `served`.
     ///
     /// # Safety
     ///
     /// `served` is live.
     pub unsafe fn follow(&self, served: CUstream) -> Result<()> {
-        let event = lock(&self.event);
-        // SAFETY: the caller's promise, and our own stream is never destroyed.
-        unsafe { order(served, event.cu_event(), self.handle()?) }
+        let freed = lock(&self.freed);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { result::event::record(freed.cu_event(), served) }?)
     }
 
     fn handle(&self) -> Result<CUstream> {
@@ -189,15 +192,4 @@ fn new_stream(runtime: &Runtime, name: &str) -> Result<Stream> {
     let stream = unsafe { runtime.attach_raw(handle) }?;
     stream.set_name(name);
     Ok(stream)
-}
-
-/// # Safety
-///
-/// All three are live, and no other thread records the event meanwhile.
-unsafe fn order(earlier: CUstream, event: CUevent, later: CUstream) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        result::event::record(event, earlier)?;
-        Ok(result::stream::wait_event(later, event, WAIT)?)
-    }
 }

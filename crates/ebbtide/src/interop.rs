@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Once};
 
-use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
+use cudarc::driver::sys::{CUdeviceptr, CUevent, CUresult, CUstream};
 use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs,
     PushKernelArg, SyncOnDrop,
 };
 
 use crate::backend::cuda::CudaBackend;
-use crate::backend::{AccessKind, RawStream};
+use crate::backend::{AccessKind, RawEvent, RawStream};
 use crate::{
     Access, Buffer, Element, Error, GrowableBuffer, Readable, Result, Runtime, Stream, View,
     ViewMut,
@@ -82,6 +82,16 @@ impl Stream {
     #[doc(hidden)]
     pub fn waits(&self) -> u64 {
         self.inner.waits.load(Acquire)
+    }
+
+    /// Has each later fence on it wait for `event`'s latest record. For `ebbtide-interpose` only.
+    ///
+    /// # Safety
+    ///
+    /// It is called at most once, and `event` lasts as long as the runtime.
+    #[doc(hidden)]
+    pub unsafe fn put_fences_behind(&self, event: CUevent) {
+        self.inner.put_fences_behind(RawEvent(event as u64));
     }
 }
 

@@ -89,6 +89,9 @@ impl Engine {
         if is_captured()? {
             return Ok(false);
         }
+        if let Some(&earlier) = stream.fences_behind.get() {
+            self.backend.wait(stream.raw, earlier)?;
+        }
         self.backend.record(event, stream.raw)?;
         Ok(!is_captured()?)
     }

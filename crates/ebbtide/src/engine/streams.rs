@@ -1,7 +1,7 @@
 //! The stream table, which ties the timeline's streams to the backend's.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
@@ -10,7 +10,7 @@ use ebbtide_core::{ListId, PoolId, Stamp, StreamId};
 use super::session::Session;
 use super::{Engine, State};
 use crate::Result;
-use crate::backend::{Backend, RawStream};
+use crate::backend::{Backend, RawEvent, RawStream};
 use crate::locks::{Rank, Ranked, Unlocked};
 
 #[derive(Default)]
@@ -52,6 +52,8 @@ pub(super) struct DeviceStream {
     watched: AtomicBool,
     /// Set if this is a second identity of that stream, whose fences cover the whole device.
     owner: Option<Arc<DeviceStream>>,
+    /// An event of the application's, whose latest record each fence must follow.
+    pub fences_behind: OnceLock<RawEvent>,
 }
 
 impl DeviceStream {
@@ -125,6 +127,7 @@ impl Engine {
             raw,
             watched: false.into(),
             owner,
+            fences_behind: OnceLock::new(),
         });
         let mut state = self.state();
         if findable && let Some(known) = find(&state.streams, raw) {
@@ -171,6 +174,10 @@ fn find(slots: &[StreamSlot], raw: RawStream) -> Option<Arc<StreamState>> {
 impl StreamState {
     pub fn set_name(&self, name: &str) {
         self.engine.state().timeline.set_name(self.id, name);
+    }
+
+    pub fn put_fences_behind(&self, event: RawEvent) {
+        _ = self.device.fences_behind.set(event);
     }
 
     pub fn watch_for_captures(&self) {

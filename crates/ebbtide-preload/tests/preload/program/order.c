@@ -26,8 +26,8 @@ SCENARIO(reuse_on_one_stream) {
         uint64_t waits = model_count(STREAM_WAITS);
         for (int round = 0; round < 50; round++)
             OK(cuMemFreeAsync(filled(32 * MIB, streams[i]), streams[i]));
-        // One for each free, and none for an allocation.
-        CHECK(model_count(STREAM_WAITS) - waits == 50);
+        // At most one, to learn that the stream before has finished.
+        CHECK(model_count(STREAM_WAITS) - waits <= 1);
         OK(cuCtxSynchronize());
     }
     CHECK(model_count(PEAK_PAGE_BYTES) == 32 * MIB && model_count(DRIVER_BYTES) == 0);

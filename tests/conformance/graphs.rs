@@ -26,6 +26,7 @@ suite!(Plan::ranks(1), [sim, host, cuda]:
 );
 // A capture in global mode forbids calls to every thread, and so to other ranks in its process.
 suite!(Plan::ranks(2).in_own_processes(), [sim, cuda]: allocating_and_reducing_in_a_foreign_capture_is_safe);
+suite!(Plan::ranks(2), [sim]: a_dropped_graph_waits_for_receives_and_not_for_collectives);
 // Only the runtime can capture on the host.
 suite!(Plan::ranks(1), [sim, cuda]: a_pool_does_not_sleep_under_the_launch_of_a_foreign_graph);
 
@@ -60,6 +61,7 @@ fn graphs_of_every_batch_share_one_pool_and_give_the_same_bits(t: &Bench) -> Res
         t.expect(&a, &output.slice(..words)?, 1 << LAYERS)?;
         let (graph, ()) = a.capture(&pool, || forward(&comm, &a, &input, &mut output, words))?;
         graphs.push((graph, words));
+        t.meet_if_sharing_a_context();
     }
     assert_at_most("the pool", pool.stats().reserved_bytes, 2 * t.mib(64) + t.slack());
 
@@ -101,6 +103,24 @@ fn a_graph_dropped_beside_a_receive_holds_up_no_other_work(t: &Bench) -> Result<
         failure(receiving.synchronize());
     }
     t.barrier();
+    Ok(())
+}
+
+/// A server may have a collective unfinished at every moment.
+fn a_dropped_graph_waits_for_receives_and_not_for_collectives(t: &Bench) -> Result<()> {
+    let ((runtime, a), sim) = (t.open()?, t.sim.as_ref().unwrap());
+    let (b, reducing, receiving) = (runtime.stream()?, t.join(&runtime)?, t.join(&runtime)?);
+    let (mut x, pool) = (a.alloc::<u32>(64)?, runtime.graph_pool());
+    let graphs: Result<Vec<_>> = (0..3).map(|_| a.capture(&pool, || a.fill(&mut x, 1))).collect();
+    t.lose_peer();
+    let _reduced = reducing.all_reduce(&a, a.alloc::<u32>(64)?, Sum)?;
+    let _received = receiving.receive(&b, b.alloc::<u32>(64)?, 1 - t.rank)?;
+    drop(graphs?);
+    assert_eq!(sim.resources().graphs, 3);
+    receiving.abort();
+    eventually("the graphs have gone", || Ok(sim.resources().graphs == 0))?;
+    reducing.check()?;
+    reducing.abort();
     Ok(())
 }
 

@@ -118,6 +118,14 @@ impl Bench {
         self.share(&[]);
     }
 
+    /// For a call that waits for the whole device, as setting up does and ending a capture can. A
+    /// peer in the same context must not be in a collective meanwhile.
+    pub fn meet_if_sharing_a_context(&self) {
+        if self.backend == BackendKind::Cuda && !self.has_own_process {
+            self.barrier();
+        }
+    }
+
     pub fn join(&self, runtime: &Runtime) -> Result<Communicator> {
         let id = match self.rank {
             0 => CommId::new(runtime)?.to_bytes(),

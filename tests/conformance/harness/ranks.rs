@@ -127,10 +127,7 @@ impl Plan {
             meeting: Meeting::new(directory, rank, self.world),
             verifier: Verifier::new(backend, device),
         };
-        if on_gpu && self.uses_threads() {
-            // Setting up waits for the whole device, and so for any peer's collective.
-            bench.barrier();
-        }
+        bench.meet_if_sharing_a_context();
         let set_up = began.elapsed();
         if let Err(error) = scenario(&bench) {
             panic!("rank {rank}: {error}\n{error:?}");

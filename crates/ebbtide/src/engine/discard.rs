@@ -1,9 +1,10 @@
 //! Destroying graphs.
 //!
-//! For some graphs the driver first waits for the whole device, and no thread can queue work
-//! meanwhile. Beside a call whose peer is waiting for this process, that is a deadlock. So a graph
-//! goes in a *lull*, when no communicator on the device has an unfinished call.
+//! For a graph with branches, as NCCL's have, the driver first waits for the whole device, and no
+//! thread can queue work meanwhile. Beside a call whose peer is waiting for this process, that is a
+//! deadlock. So a graph goes on another thread, in a *lull* with no such call.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
@@ -19,40 +20,52 @@ use crate::locks::Unlocked;
 const COURTESY: Duration = Duration::from_millis(200);
 const BETWEEN_TRIES: Duration = Duration::from_millis(2);
 
-/// A runtime's graphs that await a lull. While there are any, one thread looks for it.
+/// A runtime's graphs that have yet to go. Whoever adds the first sees to them all.
 #[derive(Clone, Default)]
-pub(super) struct Discarded(Arc<Mutex<Vec<RawGraph>>>);
+pub(super) struct Discarded(Arc<Mutex<VecDeque<RawGraph>>>);
 
 impl Discarded {
-    fn destroy(&self, backend: &Unlocked<dyn Backend>) {
-        let graphs = std::mem::take(&mut *lock(&self.0));
-        graphs.into_iter().for_each(|graph| backend.destroy_graph(graph));
+    /// Returns whether it is the first.
+    fn add(&self, graph: RawGraph) -> bool {
+        let mut graphs = lock(&self.0);
+        graphs.push_back(graph);
+        graphs.len() == 1
+    }
+
+    fn drain_from(&self, first: RawGraph, mut destroy: impl FnMut(RawGraph)) {
+        let mut next = Some(first);
+        while let Some(graph) = next {
+            destroy(graph);
+            let mut graphs = lock(&self.0);
+            graphs.pop_front();
+            next = graphs.front().copied();
+        }
+    }
+}
+
+fn destroy_in_a_lull(backend: &Unlocked<dyn Backend>, graph: RawGraph, mut put_off: impl FnMut()) {
+    while !in_a_lull(backend.context_id(), || backend.destroy_graph(graph)) {
+        put_off();
+        std::thread::sleep(BETWEEN_TRIES);
     }
 }
 
 impl Engine {
     /// NCCL does not free a communicator until its graphs have gone, so that may be closed at once.
     pub(super) fn discard_graph(&self, graph: RawGraph) {
-        {
-            let mut graphs = lock(&self.discarded.0);
-            graphs.push(graph);
-            if graphs.len() > 1 {
-                return;
-            }
+        if !self.discarded.add(graph) {
+            return;
         }
         let (discarded, backend) = (self.discarded.clone(), self.backend.clone());
-        let (teardown, (first_try, tried)) = (Teardown::begin(), mpsc::channel::<()>());
+        let (teardown, (caller, first_try)) = (Teardown::begin(), mpsc::channel::<()>());
         let spawned = background::spawn("discard", move || {
-            let mut first_try = Some(first_try);
-            while !in_a_lull(backend.context_id(), || discarded.destroy(&backend)) {
-                first_try.take();
-                std::thread::sleep(BETWEEN_TRIES);
-            }
-            drop((backend, first_try, teardown));
+            let mut caller = Some(caller);
+            discarded.drain_from(graph, |next| destroy_in_a_lull(&backend, next, || caller = None));
+            drop((backend, caller, teardown));
         });
         match spawned {
-            Ok(()) => _ = tried.recv_timeout(COURTESY),
-            Err(_) => self.discarded.destroy(&self.backend),
+            Ok(()) => _ = first_try.recv_timeout(COURTESY),
+            Err(_) => self.discarded.drain_from(graph, |next| self.backend.destroy_graph(next)),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::CallKind;
 use super::machine::{Machine, Peers, Work, refusal, span};
-use super::timeline::Obstacle;
 use crate::backend::{AccessKind, Call, Joined, Link, Opaque, Operation, RawStream};
 use crate::notices::{Heard, Notice, Wires};
 use crate::{FailureCause, Result};
@@ -80,7 +79,7 @@ impl SimLink {
     fn end(&self) {
         self.machine.state.update(|state| {
             state.links.remove(&self.id);
-            state.timeline.clear(Obstacle::Link(self.id));
+            state.timeline.clear_link(self.id);
         });
     }
 
@@ -114,7 +113,8 @@ impl Link for SimLink {
         self.machine.checked(|state| {
             // An abort may have come in since.
             if state.links.contains_key(&self.id) {
-                state.queue(stream, Work::Collective { link: self.id })?;
+                let transfers = calls.iter().any(|call| call.operation.is_point_to_point());
+                state.queue(stream, Work::Collective { link: self.id, transfers })?;
             }
             let mut accesses = calls.iter().flat_map(|call| self.accesses(call));
             accesses.try_for_each(|access| state.queue(stream, access))

@@ -25,7 +25,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1);
 pub(super) enum Work {
     Access(&'static str, Range<u64>, AccessKind),
     Pinned(&'static str, Range<u64>, AccessKind),
-    Collective { link: u64 },
+    Collective { link: u64, transfers: bool },
 }
 
 #[derive(Default)]
@@ -269,13 +269,13 @@ impl State {
                 self.check_pinned(what, range.clone(), kind, Some(lane));
                 self.pinned.note(range, Use { tick, kind, what }, self.timeline.seen());
             }
-            Work::Collective { link } => match self.links.get_mut(&link) {
+            Work::Collective { link, transfers } => match self.links.get_mut(&link) {
                 Some(Peers::Answering | Peers::Aborted) => {}
                 Some(peers) => {
                     if *peers == Peers::Dead {
                         *peers = Peers::Missed;
                     }
-                    self.timeline.obstruct(tick, Obstacle::Link(link));
+                    self.timeline.obstruct(tick, Obstacle::Link { link, transfers });
                 }
                 None => self.report(Err(Violation::misuse(
                     "a graph was launched after its communicator was freed",

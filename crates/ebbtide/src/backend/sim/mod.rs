@@ -348,8 +348,8 @@ impl Graphs for SimBackend {
     fn destroy_graph(&self, graph: RawGraph) {
         self.machine.destroy(CallKind::DestroyGraph, |state| {
             state.destroy_graph(graph)?;
-            let stall = "a graph was destroyed while a call waited for a peer, which stalls a GPU";
-            if state.timeline.awaits_a_peer() { Err(Violation::misuse(stall)) } else { Ok(()) }
+            let stall = "a graph was destroyed beside a stuck send or receive, which stalls a GPU";
+            if state.timeline.has_stuck_transfer() { Err(Violation::misuse(stall)) } else { Ok(()) }
         });
     }
 

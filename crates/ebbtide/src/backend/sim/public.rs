@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::machine::{Machine, Peers};
 pub use super::report::{CallKind, Calls, Resources, Violation, ViolationKind};
-use super::timeline::Obstacle;
 use crate::Result;
 use crate::backend::{RawGraph, RawStream};
 
@@ -166,7 +165,7 @@ impl Sim {
         self.machine.state.update(|state| {
             for (&link, peers) in &mut state.links {
                 *peers = Peers::Aborted;
-                state.timeline.clear(Obstacle::Link(link));
+                state.timeline.clear_link(link);
             }
         });
     }

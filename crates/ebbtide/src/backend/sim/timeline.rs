@@ -47,7 +47,7 @@ pub(super) struct Tick {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Obstacle {
     Gate(Tick),
-    Link(u64),
+    Link { link: u64, transfers: bool },
 }
 
 pub(super) struct Timeline {
@@ -125,12 +125,18 @@ impl Timeline {
         self.obstacles.retain(|&(_, other)| other != obstacle);
     }
 
+    pub fn clear_link(&mut self, link: u64) {
+        [false, true]
+            .into_iter()
+            .for_each(|transfers| self.clear(Obstacle::Link { link, transfers }));
+    }
+
     pub fn is_obstructed(&self, point: &Clock) -> bool {
         self.obstacles.iter().any(|&(tick, _)| point.includes(tick))
     }
 
-    pub fn awaits_a_peer(&self) -> bool {
-        self.obstacles.iter().any(|(_, obstacle)| matches!(obstacle, Obstacle::Link(_)))
+    pub fn has_stuck_transfer(&self) -> bool {
+        self.obstacles.iter().any(|(_, it)| matches!(it, Obstacle::Link { transfers: true, .. }))
     }
 
     /// Whether the work before `point` has finished, which it does if the host is `waiting`.

@@ -69,6 +69,8 @@ struct Begun {
     /// Since when it has had its turn.
     since: Instant,
     deadline: Duration,
+    /// It has a send or a receive.
+    transfers: bool,
 }
 
 #[derive(Clone)]
@@ -180,7 +182,8 @@ impl Watchdog {
         if deadline != usual {
             self.engine.communicators.deadlines_differ.store(true, Ordering::Release);
         }
-        watch.calling = Some(Begun { id, first, since: Instant::now(), deadline });
+        let transfers = running.iter().any(|call| call.operation.is_point_to_point());
+        watch.calling = Some(Begun { id, first, since: Instant::now(), deadline, transfers });
         for call in running {
             match call.operation.peer() {
                 Some(peer) => *watch.transfers.entry(peer).or_default() += 1,
@@ -374,6 +377,10 @@ impl Watch {
     pub fn oldest(&self) -> Option<(CollectiveId, Instant, Duration)> {
         let oldest = self.queued.front().map(|&(call, _)| call).or(self.calling);
         oldest.map(|call| (call.id, call.since, call.deadline))
+    }
+
+    pub fn has_unfinished_transfer(&self) -> bool {
+        self.queued.iter().any(|(call, _)| call.transfers)
     }
 
     /// The failure, if the calls so far or the `next` ones are more than a peer made before it left.

@@ -134,16 +134,25 @@ fn of_this_process(open: &[(u32, Weak<Watchdog>)]) -> impl Iterator<Item = Arc<W
     ours.filter_map(|(_, watchdog)| watchdog.upgrade())
 }
 
-/// Runs `work` if no communicator in this context, of any runtime, has an unfinished call, and says
-/// whether it did. None can begin one meanwhile.
+/// Runs `work` if no unfinished call in this context may be waiting for this process, and says
+/// whether it did. No open communicator can begin a call meanwhile.
+///
+/// Any send or receive may be. So may any call beside another runtime, which could be its peer.
 pub(in crate::engine) fn in_a_lull(context: usize, work: impl FnOnce()) -> bool {
     let every = lock(&EVERY_OPEN).clone();
     let is_there = |watchdog: &Arc<Watchdog>| watchdog.engine.backend.context_id() == context;
     let open: Vec<_> = of_this_process(&every).filter(is_there).collect();
-    open.iter().for_each(|watchdog| watchdog.poll_oldest(Duration::ZERO, Duration::ZERO));
+    let is_shared = open.iter().any(|watchdog| !Arc::ptr_eq(&watchdog.engine, &open[0].engine));
+    let may_be_waiting = |watchdog: &&Arc<Watchdog>| {
+        let watch = lock(&watchdog.watch);
+        if is_shared { watch.oldest().is_some() } else { watch.has_unfinished_transfer() }
+    };
+    for watchdog in open.iter().filter(may_be_waiting) {
+        watchdog.poll_oldest(Duration::ZERO, Duration::ZERO);
+    }
     let turns: Option<Vec<_>> = open.iter().map(|watchdog| watchdog.turn.try_lock()).collect();
-    let is_idle = |watchdog: &Arc<Watchdog>| lock(&watchdog.watch).oldest().is_none();
-    (turns.is_some() && open.iter().all(is_idle)).then(work).is_some()
+    let is_lull = turns.is_some() && !open.iter().any(|watchdog| may_be_waiting(&watchdog));
+    is_lull.then(work).is_some()
 }
 
 /// A program may exit with a communicator open and its work done. That is no death.

@@ -18,6 +18,8 @@ const LEN: usize = 4 << 20;
 fn take_turn() -> Result<(MutexGuard<'static, ()>, Device, Runtime)> {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    // NCCL frees the last test's communicator only on an idle GPU, and this one may hold a stream.
+    ebbtide::await_teardowns(Duration::from_secs(10));
     let device = Device::new_cuda_with_stream(0)?;
     let runtime = allocator::runtime(&device)?;
     Ok((turn, device, runtime))

@@ -79,6 +79,9 @@ impl Stream {
     ///
     /// Copies to and from the host are errors, as is any use of the capture's streams by another
     /// thread. If `record` fails, they are as they were.
+    ///
+    /// On a GPU, ending a capture that has collectives or several streams can wait for all the work
+    /// there. So leave no receive unfinished whose sender is waiting for this process.
     pub fn capture<R, E: From<Error>>(
         &self,
         pool: &GraphPool,

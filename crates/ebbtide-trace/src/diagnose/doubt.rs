@@ -16,8 +16,7 @@ pub(super) fn warnings(
     let (significant, device) = (lineup.case.significance(10, 256 << 20), lineup.case.ordinal);
     let (mut piling, mut swelling) = (Vec::new(), Vec::new());
     for suspect in suspects {
-        let last = suspect.last();
-        if sites.phase(last.origin) == Phase::Constructor {
+        if matches!(suspect.phase, Phase::Constructor | Phase::Loading) {
             continue;
         } else if is_piling_up(lineup, suspect) {
             piling.push(suspect);

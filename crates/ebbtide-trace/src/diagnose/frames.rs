@@ -120,7 +120,9 @@ pub(super) enum Phase {
     /// Inside a module, or a `forward` that another called, and so perhaps in one of many layers.
     Layer,
     Backward,
-    /// Loading weights, or making optimizer state or a cache: memory that is meant to stay.
+    /// Loading weights, which are meant to stay, but only once.
+    Loading,
+    /// Making optimizer state or a cache: memory that is meant to stay.
     Lasting,
 }
 
@@ -135,19 +137,10 @@ impl Phase {
             "_call_impl" => Self::Layer,
             // The last two run a checkpointed layer again.
             "backward" | "unpack_hook" | "recompute_fn" => Self::Backward,
-            "_apply"
-            | "_init_group"
-            | "reset_parameters"
-            | "from_pretrained"
-            | "from_config"
-            | "load_state_dict"
-            | "load_checkpoint"
-            | "load_file"
-            | "load_model"
-            | "load_weights"
-            | "create_weights"
-            | "initialize_kv_cache"
-            | "allocate_kv_cache" => Self::Lasting,
+            "_apply" | "reset_parameters" | "from_pretrained" | "from_config"
+            | "load_state_dict" | "load_checkpoint" | "load_file" | "load_model"
+            | "load_weights" | "create_weights" => Self::Loading,
+            "_init_group" | "initialize_kv_cache" | "allocate_kv_cache" => Self::Lasting,
             _ => Self::Other,
         }
     }

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use foldhash::HashSet;
 
 use super::case::Case;
+use super::frames::Phase;
 use super::sites::Sites;
 use super::steps::Sign;
 use super::suspect::{Lineup, Suspect};
@@ -71,6 +72,10 @@ fn is_trend(lineup: &Lineup<'_>, suspect: &Suspect<'_>) -> bool {
     let (rounds, end) = (&suspect.rounds, lineup.case.ledger.end());
     // The last step's blocks cannot be overdue yet.
     if rounds.len() < REPEATS || suspect.overdue_rounds() < REPEATS - 1 {
+        return false;
+    }
+    // A pipeline loads one model after another, but not the same one.
+    if suspect.phase == Phase::Loading && suspect.equal_rounds() < REPEATS {
         return false;
     }
     let span = suspect.last().born - suspect.first().born;

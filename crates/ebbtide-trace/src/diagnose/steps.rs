@@ -22,6 +22,7 @@ pub(super) struct Steps {
     pub has_stacks: bool,
     /// When each forward pass began or, if the stacks show none, each backward pass.
     passes: Vec<Moment>,
+    backward_passes: Vec<Moment>,
     /// The bytes allocated and the bytes dropped, up to each moment.
     totals: Vec<(u64, u64)>,
 }
@@ -60,7 +61,8 @@ impl Steps {
         for at in 1..totals.len() {
             totals[at] = (totals[at].0 + totals[at - 1].0, totals[at].1 + totals[at - 1].1);
         }
-        Self { has_stacks, passes: if forward.is_empty() { backward } else { forward }, totals }
+        let passes = if forward.is_empty() { backward.clone() } else { forward };
+        Self { has_stacks, passes, backward_passes: backward, totals }
     }
 
     /// The bytes allocated and the bytes dropped after `from`, up to `to`.
@@ -80,10 +82,13 @@ impl Steps {
         self.passes.last().map(|&last| last <= moment)
     }
 
+    pub fn trains_between(&self, earlier: &Life, later: &Life) -> bool {
+        any_between(&self.backward_passes, earlier, later)
+    }
+
     /// Why `later`, allocated in `phase`, belongs to another step than `earlier`, if it does.
     pub fn between(&self, earlier: &Life, later: &Life, phase: Phase) -> Option<Sign> {
-        let passes_by = |moment| self.passes.partition_point(|&pass| pass <= moment);
-        if passes_by(earlier.born) < passes_by(later.born) {
+        if any_between(&self.passes, earlier, later) {
             return Some(Sign::Pass);
         }
         let (_, dropped) = self.traffic(earlier.born, later.born);
@@ -92,8 +97,13 @@ impl Steps {
             _ if !self.has_stacks => mostly_dropped,
             Phase::Forward | Phase::Constructor => self.passes.len() <= 1 && mostly_dropped,
             Phase::Other | Phase::Unknown => self.passes.is_empty() && dropped > 0,
-            Phase::Layer | Phase::Backward | Phase::Lasting => false,
+            Phase::Layer | Phase::Backward | Phase::Loading | Phase::Lasting => false,
         };
         ended.then_some(Sign::Frees)
     }
+}
+
+fn any_between(moments: &[Moment], earlier: &Life, later: &Life) -> bool {
+    let count_by = |life: &Life| moments.partition_point(|&moment| moment <= life.born);
+    count_by(earlier) < count_by(later)
 }

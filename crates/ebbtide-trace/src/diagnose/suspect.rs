@@ -14,6 +14,8 @@ use crate::names::Stack;
 /// The blocks of one site, or with no stack to go by, of one size.
 pub(super) struct Suspect<'a> {
     pub site: Site,
+    /// That of the last kept block.
+    pub phase: Phase,
     pub all: Vec<&'a Life>,
     /// Born within the history and never dropped, oldest first. There is at least one.
     pub kept: Vec<&'a Life>,
@@ -43,6 +45,11 @@ impl<'a> Suspect<'a> {
 
     pub fn kept_bytes(&self) -> u64 {
         self.rounds.iter().map(|round| round.bytes).sum()
+    }
+
+    /// The most rounds in a row that left the same number of bytes.
+    pub fn equal_rounds(&self) -> usize {
+        self.rounds.chunk_by(|a, b| a.bytes == b.bytes).map(<[_]>::len).max().unwrap_or(0)
     }
 
     pub fn overdue_rounds(&self) -> usize {
@@ -104,15 +111,17 @@ impl<'a> Lineup<'a> {
 
     /// Those that hold the most come first.
     pub fn suspects(&self, sites: &mut Sites<'_>) -> Vec<Suspect<'a>> {
-        let mut groups = HashMap::<(Site, u64), Vec<&Life>>::default();
+        let mut groups = HashMap::<(Site, u64, bool), Vec<&Life>>::default();
         for life in &self.case.ledger.lives {
             if self.may_leak(life, sites) {
                 let site = sites.of(life.origin);
                 let size = if site.is_known() { 0 } else { life.size };
-                groups.entry((site, size)).or_default().push(life);
+                // Under a framework, one line of the program both loads the weights and trains.
+                let is_weight = sites.phase(life.origin) == Phase::Loading;
+                groups.entry((site, size, is_weight)).or_default().push(life);
             }
         }
-        let suspect = |((site, _), all)| self.suspect(site, all, sites);
+        let suspect = |((site, _, _), all)| self.suspect(site, all, sites);
         let mut suspects: Vec<_> = groups.into_iter().filter_map(suspect).collect();
         suspects
             .sort_by_cached_key(|suspect| (Reverse(suspect.held_bytes()), suspect.first().born));
@@ -138,7 +147,8 @@ impl<'a> Lineup<'a> {
     ) -> Option<Suspect<'a>> {
         let kept: Vec<_> =
             all.iter().copied().filter(|life| life.born > 0 && life.dropped == NEVER).collect();
-        let by_collective = self.piles_up_by_collective(&kept, sites)?;
+        let phase = sites.phase(kept.last()?.origin);
+        let by_collective = self.piles_up_by_collective(&kept, phase);
         let (mut rounds, mut sign, mut overdue) = (Vec::<Round>::new(), Sign::Pass, 0);
         for (at, life) in kept.iter().enumerate() {
             let parted = match at {
@@ -155,22 +165,22 @@ impl<'a> Lineup<'a> {
             round.overdue |= is_overdue;
             overdue += usize::from(is_overdue);
         }
-        Some(Suspect { site, all, kept, rounds, sign, overdue })
+        Some(Suspect { site, phase, all, kept, rounds, sign, overdue })
     }
 
     /// Whether each block is a collective's buffer with no reason to stay, so that each collective
-    /// counts as a step. `None` if there are no blocks.
-    fn piles_up_by_collective(&self, kept: &[&Life], sites: &mut Sites<'_>) -> Option<bool> {
-        let (first, last) = (kept.first()?, kept.last()?);
-        let no_reason = match sites.phase(last.origin) {
+    /// counts as a step.
+    fn piles_up_by_collective(&self, kept: &[&Life], phase: Phase) -> bool {
+        let (first, last) = (kept[0], kept[kept.len() - 1]);
+        let no_reason = match phase {
             Phase::Other | Phase::Unknown => true,
             // Activations that are saved for a backward pass pile up beside many others.
             Phase::Forward | Phase::Layer => {
                 let (allocated, dropped) = self.steps.traffic(first.born, last.born);
                 allocated.saturating_sub(dropped) / 2 < kept[1..].iter().map(|life| life.size).sum()
             }
-            Phase::Backward | Phase::Constructor | Phase::Lasting => false,
+            Phase::Backward | Phase::Constructor | Phase::Loading | Phase::Lasting => false,
         };
-        Some(no_reason && self.case.usual_collective(kept).is_some())
+        no_reason && self.case.usual_collective(kept).is_some()
     }
 }

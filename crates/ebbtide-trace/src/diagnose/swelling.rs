@@ -26,15 +26,20 @@ impl<'a> Swelling<'a> {
         &self.0
     }
 
-    /// Whether it grows outside the model, once a step, while the steps' other work does not.
-    /// A KV cache grows inside the model, and a longer input makes all of the work grow.
+    /// Whether it grows once a step, while the steps' other work does not, as it would with a
+    /// longer input. Inside a model that is not being trained, it is taken for a KV cache.
     pub fn is_leak(&self, steps: &Steps, sites: &mut Sites<'_>) -> bool {
         let other_work =
             |pair: &[&Life]| steps.traffic(pair[0].born, pair[1].born).0 - pair[1].size;
         let once_a_step =
             |pair: &[&Life]| steps.between(pair[0], pair[1], Phase::Other) == Some(Sign::Pass);
+        let (phase, trains) = (sites.phase(self.0[0].origin), |pair: &[&Life]| {
+            steps.trains_between(pair[0], pair[1])
+        });
+        let is_no_cache =
+            phase == Phase::Other || (phase.is_forward() && self.0.windows(2).all(trains));
         // The first step also sets things up, so the second is the measure.
-        sites.phase(self.0[0].origin) == Phase::Other
+        is_no_cache
             && self.0.windows(2).all(once_a_step)
             && other_work(&self.0[self.0.len() - 2..]) <= other_work(&self.0[1..])
     }

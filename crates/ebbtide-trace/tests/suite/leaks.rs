@@ -229,6 +229,38 @@ fn a_copy_of_the_weights_from_every_step_is_a_leak() {
 }
 
 #[test]
+fn weights_leak_only_when_the_same_model_is_loaded_between_steps_again_and_again() {
+    let loading = |mib: fn(u64) -> u64| {
+        training(6, |job, step| drop(job.alloc_many("_apply/load", 3, mib(step as u64) * MIB)))
+    };
+    assert_eq!(loading(|_| 16).findings(), ["leak _apply 288"]);
+    assert_healthy(&loading(|step| 16 + 8 * step));
+
+    let mut job = Job::default();
+    keep_one_each(&mut job, "load_weights/main", 240);
+    assert_healthy(&job);
+}
+
+#[test]
+fn optimizer_state_may_grow_with_each_step_as_layers_are_unfrozen() {
+    assert_healthy(&training(8, |job, _| drop(job.alloc_many("_init_group/step", 2, 16 * MIB))));
+}
+
+#[test]
+fn a_block_that_grows_inside_the_model_leaks_if_the_model_is_being_trained() {
+    for (is_input, findings) in [(false, 1), (true, 0)] {
+        let mut held = None;
+        let job = training(8, |job, step| {
+            let size = (230 + 10 * step as u64) * MIB;
+            held.replace(job.alloc("cat/forward", size)).into_iter().for_each(|old| job.free(old));
+            job.temporary("backward", if is_input { size } else { MIB });
+        });
+        let leaks = job.findings().into_iter().filter(|finding| finding == "leak cat 300");
+        assert_eq!(leaks.count(), findings);
+    }
+}
+
+#[test]
 fn a_block_that_grows_with_each_step_leaks_unless_it_is_the_models_or_its_input() {
     for (stack, is_input, leaks) in
         [("cat", false, true), ("cat/forward", false, false), ("cat", true, false)]

@@ -16,7 +16,7 @@ fn leaks(inspection: &Inspection) -> Vec<(&str, u64)> {
 
 #[test]
 fn whole_healthy_steps_get_neither_a_finding_nor_a_warning() {
-    for run in ["three_steps", "wrapped", "replaced_state", "window", "begun_late"] {
+    for run in ["three_steps", "wrapped", "replaced_state", "window", "begun_late", "pipeline"] {
         let inspection = inspect(run);
         assert!(inspection.findings.is_empty() && inspection.warnings.is_empty(), "{inspection}");
     }
@@ -43,6 +43,8 @@ fn each_planted_leak_is_found() {
         ("leak_gradients", "AddmmBackward0", 16 * 4),
         ("leak_weights", "leaky", 6 * 16),
         ("leak_concatenated", "leaky", 12 * 8),
+        ("leak_models", "mlp", 5 * 16),
+        ("leak_in_the_model", "forward", 8 * 8),
         ("leak_without_stacks", "(no stack)", 12 * 8),
     ] {
         let inspection = inspect(run);

@@ -124,6 +124,46 @@ def state_only(save: Save) -> None:
     save()
 
 
+def pipeline(save: Save) -> None:
+    record()
+    models, x = [], batch()
+    for layers in (2, 6, 3, 5, 4):
+        models.append(mlp(layers))
+        with torch.no_grad():
+            x = models[-1](x)
+    save()
+
+
+def leak_models(save: Save) -> None:
+    record()
+    trials = []
+    for _ in range(5):
+        model = mlp()
+        step(model, torch.optim.Adam(model.parameters()), batch())
+        trials.append(model)
+    save()
+
+
+class Remembering(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers, self.memory = mlp(), batch(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.layers(x)
+        self.memory = torch.cat([self.memory, y.detach()])
+        return y
+
+
+def leak_in_the_model(save: Save) -> None:
+    record()
+    model = Remembering()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(8):
+        step(model, optimizer, batch())
+    save()
+
+
 def leaky(save: Save, kind: str, steps: int, **options: Any) -> None:
     record(**options)
     model = mlp()
@@ -159,6 +199,9 @@ RUNS: dict[str, Callable[[Save], None]] = {
     "window": window,
     "begun_late": begun_late,
     "state_only": state_only,
+    "pipeline": pipeline,
+    "leak_models": leak_models,
+    "leak_in_the_model": leak_in_the_model,
     "leak_outputs": partial(leaky, kind="outputs", steps=10),
     "leak_graph": partial(leaky, kind="graph", steps=8),
     "leak_gradients": partial(leaky, kind="gradients", steps=16),

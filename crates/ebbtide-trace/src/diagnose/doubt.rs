@@ -20,7 +20,7 @@ pub(super) fn warnings(
             continue;
         } else if is_piling_up(lineup, suspect) {
             piling.push(suspect);
-        } else if Swelling::of(suspect).is_some() {
+        } else if Swelling::of(suspect, &lineup.steps).is_some() {
             swelling.push(suspect);
         }
     }

@@ -13,10 +13,10 @@ use super::frames::Phase;
 use super::sites::Sites;
 use super::steps::Sign;
 use super::suspect::{Lineup, Suspect};
-use super::swelling::Swelling;
+use super::swelling::{self, Swelling};
 use super::{Finding, FindingKind, doubt};
 use crate::ledger::{Life, NEVER};
-use crate::units::{Bytes, Count};
+use crate::units::{Bytes, Count, counted};
 
 /// Fewer repetitions than this are no trend.
 pub(super) const REPEATS: usize = 4;
@@ -42,12 +42,9 @@ pub(super) fn find(case: &Case<'_>, sites: &mut Sites<'_>) -> (Vec<Finding>, Vec
     }
     let leaks = leaks.iter().map(|suspect| describe(case, sites, suspect));
     let mut findings: Vec<_> = leaks.collect();
-    for swelling in suspects.iter().filter_map(Swelling::of) {
-        let blocks = swelling.blocks();
-        if significant(blocks[blocks.len() - 1].size - blocks[0].size)
-            && swelling.is_leak(&lineup.steps, sites)
-        {
-            findings.push(describe_swelling(case, sites, blocks));
+    for swelling in swelling::leaks(&suspects, &lineup.steps, sites) {
+        if significant(swelling.last().size - swelling.first().size) {
+            findings.push(describe_swelling(case, sites, &swelling));
         }
     }
     if findings.is_empty() {
@@ -159,14 +156,15 @@ fn describe(case: &Case<'_>, sites: &mut Sites<'_>, suspect: &Suspect<'_>) -> Fi
     finding
 }
 
-fn describe_swelling(case: &Case<'_>, sites: &mut Sites<'_>, blocks: &[&Life]) -> Finding {
-    let (first, last) = (blocks[0], blocks[blocks.len() - 1]);
-    let mut finding = case.finding(sites, FindingKind::Leak, last.size, last.origin);
-    finding.summary = format!("One block grew with every step, to {}.", Bytes(last.size));
+fn describe_swelling(case: &Case<'_>, sites: &mut Sites<'_>, swelling: &Swelling<'_>) -> Finding {
+    let bytes = swelling.held().map(|life| life.size).sum();
+    let blocks = counted(swelling.held().count(), "block");
+    let mut finding = case.finding(sites, FindingKind::Leak, bytes, swelling.last().origin);
+    finding.summary = format!("{blocks} grew with every step, to {}.", Bytes(bytes));
     finding.evidence.push(format!(
-        "It began at {} and was replaced by a larger one {} times, while the rest of each step did not grow.",
-        Bytes(first.size),
-        Count(blocks.len() as u64 - 1),
+        "A block of {} was replaced by a larger one {} times, while the rest of each step did not grow.",
+        Bytes(swelling.first().size),
+        Count(swelling.stages.len() as u64 - 1),
     ));
     finding.cure = "Find the tensor that each step concatenates onto. Keep only its end, or move the results to the host.".into();
     finding

@@ -82,13 +82,17 @@ impl Steps {
         self.passes.last().map(|&last| last <= moment)
     }
 
+    pub fn passes_between(&self, earlier: &Life, later: &Life) -> bool {
+        any_between(&self.passes, earlier, later)
+    }
+
     pub fn trains_between(&self, earlier: &Life, later: &Life) -> bool {
         any_between(&self.backward_passes, earlier, later)
     }
 
     /// Why `later`, allocated in `phase`, belongs to another step than `earlier`, if it does.
     pub fn between(&self, earlier: &Life, later: &Life, phase: Phase) -> Option<Sign> {
-        if any_between(&self.passes, earlier, later) {
+        if self.passes_between(earlier, later) {
             return Some(Sign::Pass);
         }
         let (_, dropped) = self.traffic(earlier.born, later.born);

@@ -153,6 +153,10 @@ impl Job {
             })
             .collect()
     }
+
+    pub fn leaks(&self) -> Vec<String> {
+        self.findings().into_iter().filter(|finding| finding.starts_with("leak ")).collect()
+    }
 }
 
 pub const NOTHING: [&str; 0] = [];

@@ -248,16 +248,42 @@ fn optimizer_state_may_grow_with_each_step_as_layers_are_unfrozen() {
 
 #[test]
 fn a_block_that_grows_inside_the_model_leaks_if_the_model_is_being_trained() {
-    for (is_input, findings) in [(false, 1), (true, 0)] {
+    for (is_input, leaks) in [(false, &["leak cat 300"][..]), (true, &[])] {
         let mut held = None;
         let job = training(8, |job, step| {
             let size = (230 + 10 * step as u64) * MIB;
             held.replace(job.alloc("cat/forward", size)).into_iter().for_each(|old| job.free(old));
             job.temporary("backward", if is_input { size } else { MIB });
         });
-        let leaks = job.findings().into_iter().filter(|finding| finding == "leak cat 300");
-        assert_eq!(leaks.count(), findings);
+        assert_eq!(job.leaks(), leaks);
     }
+}
+
+/// Eight steps, each of which replaces a block for each stack with one of `mib(place, step)`.
+fn replacing(stacks: &[&str], mib: impl Fn(u64, u64) -> u64) -> Job {
+    let mut held = vec![None; stacks.len()];
+    training(8, |job, step| {
+        for ((stack, held), place) in stacks.iter().zip(&mut held).zip(0..) {
+            let block = job.alloc(stack, mib(place, step as u64) * MIB);
+            held.replace(block).into_iter().for_each(|old| job.free(old));
+        }
+    })
+}
+
+#[test]
+fn blocks_that_grow_side_by_side_all_leak() {
+    let mib = |place, step| (2 - place) * (100 + 10 * step);
+    assert_eq!(replacing(&["cat", "cat"], mib).leaks(), ["leak cat 510"]);
+    assert_eq!(
+        replacing(&["scores", "labels"], mib).leaks(),
+        ["leak scores 340", "leak labels 170"]
+    );
+}
+
+#[test]
+fn a_block_that_has_stopped_growing_is_healthy() {
+    let job = replacing(&["cat"], |_, step| 230 + 10 * step.min(6));
+    assert_eq!((job.leaks(), job.inspect().warnings), (vec![], vec![]));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Graph captures, kept apart from the calls that would break them.
 //!
 //! Making or destroying a cuBLAS handle may synchronise the device, which CUDA forbids while any
-//! thread of the process is capturing, in whatever mode.
+//! thread of the process is capturing, in whatever mode. Driver 580 then crashes.
 
 use std::sync::{PoisonError, RwLock};
 

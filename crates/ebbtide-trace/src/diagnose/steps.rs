@@ -20,9 +20,9 @@ pub(super) enum Sign {
 
 pub(super) struct Steps {
     pub has_stacks: bool,
-    /// When each forward pass began or, if the stacks show none, each backward pass.
-    passes: Vec<Moment>,
-    backward_passes: Vec<Moment>,
+    /// When each pass of that kind began.
+    forward: Vec<Moment>,
+    backward: Vec<Moment>,
     /// The bytes allocated and the bytes dropped, up to each moment.
     totals: Vec<(u64, u64)>,
 }
@@ -61,8 +61,12 @@ impl Steps {
         for at in 1..totals.len() {
             totals[at] = (totals[at].0 + totals[at - 1].0, totals[at].1 + totals[at - 1].1);
         }
-        let passes = if forward.is_empty() { backward.clone() } else { forward };
-        Self { has_stacks, passes, backward_passes: backward, totals }
+        Self { has_stacks, forward, backward, totals }
+    }
+
+    /// When each forward pass began or, if the stacks show none, each backward pass.
+    fn passes(&self) -> &[Moment] {
+        if self.forward.is_empty() { &self.backward } else { &self.forward }
     }
 
     /// The bytes allocated and the bytes dropped after `from`, up to `to`.
@@ -79,15 +83,15 @@ impl Steps {
 
     /// Whether no pass began after `moment`. `None` if the history shows no passes at all.
     pub fn in_last_pass(&self, moment: Moment) -> Option<bool> {
-        self.passes.last().map(|&last| last <= moment)
+        self.passes().last().map(|&last| last <= moment)
     }
 
     pub fn passes_between(&self, earlier: &Life, later: &Life) -> bool {
-        any_between(&self.passes, earlier, later)
+        any_between(self.passes(), earlier, later)
     }
 
     pub fn trains_between(&self, earlier: &Life, later: &Life) -> bool {
-        any_between(&self.backward_passes, earlier, later)
+        any_between(&self.backward, earlier, later)
     }
 
     /// Why `later`, allocated in `phase`, belongs to another step than `earlier`, if it does.
@@ -99,8 +103,8 @@ impl Steps {
         let mostly_dropped = self.mostly_dropped(earlier.born, later.born);
         let ended = match phase {
             _ if !self.has_stacks => mostly_dropped,
-            Phase::Forward | Phase::Constructor => self.passes.len() <= 1 && mostly_dropped,
-            Phase::Other | Phase::Unknown => self.passes.is_empty() && dropped > 0,
+            Phase::Forward | Phase::Constructor => self.passes().len() <= 1 && mostly_dropped,
+            Phase::Other | Phase::Unknown => self.passes().is_empty() && dropped > 0,
             Phase::Layer | Phase::Backward | Phase::Loading | Phase::Lasting => false,
         };
         ended.then_some(Sign::Frees)

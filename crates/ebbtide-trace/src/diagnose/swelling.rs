@@ -20,6 +20,9 @@ impl<'a> Swelling<'a> {
         let alike = |life: &&Life| life.born > 0 && life.origin.stack == stack;
         let blocks: Vec<_> = suspect.all.iter().copied().filter(alike).collect();
         let replaced = blocks.len() > suspect.kept.len() && suspect.rounds.len() < REPEATS;
+        if !replaced {
+            return None;
+        }
         let passes = blocks.chunk_by(|earlier, later| !steps.passes_between(earlier, later));
         let mut stages: Vec<_> =
             passes.filter_map(|pass| pass.iter().copied().max_by_key(|life| life.size)).collect();
@@ -30,7 +33,7 @@ impl<'a> Swelling<'a> {
             return None;
         }
         stages.dedup_by_key(|life| life.size);
-        (replaced && stages.len() > REPEATS && stages.is_sorted_by_key(|life| life.size))
+        (stages.len() > REPEATS && stages.is_sorted_by_key(|life| life.size))
             .then_some(Self { blocks, stages })
     }
 
